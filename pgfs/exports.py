@@ -40,11 +40,12 @@ from pgfs.model.disk_usage import Quota, Usage, UsageRow
 from pgfs.model.edits import Driver, EditConflictError, EditError, InverseError
 from pgfs.model.git.patches import Patch
 from pgfs.model.history import BlameLine, Entry, LogEntry, Match, Removal
-from pgfs.model.mounts import Backlog, Mounting, MountOutcome, MountStatus, Run, Service, Status, Unmounting
+from pgfs.model.mounts import Backlog, Mounting, MountOutcome, MountStatus, Service, Status, Unmounting
 from pgfs.model.objects import Bucket, Objects
 from pgfs.model.programs import Holder, Program
 from pgfs.model.purges import Purge, Remnant
 from pgfs.model.retention import Collection, Deleted, Retention
+from pgfs.model.runs import CommandFailedError, CommandTimeoutError, Run
 from pgfs.model.sandboxes import Aftermath, Process
 from pgfs.model.savepoints import Attachment, Savepoint
 from pgfs.model.steps import Bisection, CheckResult, Decision, PolicyText, Read, Review, Step, Trespass
@@ -67,6 +68,8 @@ __all__ = [
     "Check",
     "CheckResult",
     "Collection",
+    "CommandFailedError",
+    "CommandTimeoutError",
     "Conflict",
     "ConflictError",
     "DamageError",

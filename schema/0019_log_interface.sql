@@ -247,20 +247,20 @@ create function pgfs_data.commit_if_free(
     entries pgfs_data.entry_version[], blocks pgfs_data.block_version[], chunks pgfs_data.chunk[], purges bigint
 ) returns boolean language plpgsql set search_path = pg_catalog, pg_temp as $$
 declare
-    is_committed boolean;
+    is_committed boolean := false;
 begin
     perform pgfs_data.keep_chunks(ws);
-    update pgfs_data.branch b set lease_holder = batch_writer, lease_epoch = b.lease_epoch + 1
+    update pgfs_data.branch b set lease_holder = batch_writer
     where b.workspace = ws and b.id = branch_id and b.head = expected_head and b.lease_holder is null
       and b.deleted_at is null and (select w.deleted_at is null from pgfs_data.workspace w where w.id = ws);
     if not found then
         return exists (select from pgfs_data.batch b where b.workspace = ws and b.writer = batch_writer);
     end if;
-    is_committed := purges = (select count(*) from pgfs_data.seal s where s.workspace = ws and s.kind = 'purge');
-    if is_committed then
+    if purges = (select count(*) from pgfs_data.seal s where s.workspace = ws and s.kind = 'purge') then
         is_committed := pgfs_data.commit_batch(ws, branch_id, expected_head, batch_writer, batch_position, batch_digest,
                                                operations, inodes, entries, blocks, chunks);
     end if;
-    update pgfs_data.branch b set lease_holder = null where b.workspace = ws and b.id = branch_id;
+    update pgfs_data.branch b set lease_holder = null, lease_epoch = b.lease_epoch + is_committed::integer
+    where b.workspace = ws and b.id = branch_id;
     return is_committed;
 end $$;

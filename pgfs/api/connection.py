@@ -133,13 +133,14 @@ class ServerConnection:
         return database
 
     def call(self, work: Coroutine[Any, Any, T]) -> T:
-        return self._started_bridge().call(work)
+        return self.bridge.call(work)
 
     def start(self, work: Coroutine[Any, Any, T]) -> "Future[T]":
         """As call(), without waiting for the result."""
-        return self._started_bridge().start(work)
+        return self.bridge.start(work)
 
-    def _started_bridge(self) -> "Bridge":
+    @property
+    def bridge(self) -> "Bridge":
         if self._bridge is None:
             from pgfs.store.pg.trio_bridge import Bridge
 

@@ -5,7 +5,6 @@ from typing import Literal
 
 import msgspec
 
-from pgfs.model.changes import Edit
 from pgfs.model.disk_usage import DiskWarning, Quota
 from pgfs.model.hooks import Hooks
 from pgfs.model.savepoints import Savepoint
@@ -42,17 +41,6 @@ class Service(msgspec.Struct, frozen=True):
     """The mounts that the service brings back."""
     other_servers: list[str]
     """The servers that those mounts use, besides the private one. Their passwords must be in ~/.pgpass."""
-
-
-class Run(msgspec.Struct, frozen=True):
-    workspace: str
-    branch: str
-    exit_status: int
-    """As a shell gives it: 128 + N if signal N ended the command."""
-    step: int | None
-    """None in a mount of the past."""
-    reverted: Edit | None = None
-    """The revert of the step, if the command failed with --rollback-on-failure."""
 
 
 class Backlog(msgspec.Struct, frozen=True):

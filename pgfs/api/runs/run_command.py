@@ -1,22 +1,33 @@
 """`pgfs run`: runs a command as one step, optionally on another branch or in a sandbox."""
 
+import contextlib
+import os
+import signal
 import subprocess
+import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
 from pgfs.agents import sessions
 from pgfs.api import identity
 from pgfs.api.handle import WorkspaceHandle
+from pgfs.api.runs.pipes import Pipes, TextMode
 from pgfs.api.steps import step_journal
-from pgfs.api.steps.command_step import CommandStep
+from pgfs.api.steps.command_step import CommandStep, shell_status
 from pgfs.api.steps.run_namespace import SandboxOptions, Stream, run_context
+from pgfs.api.steps.sandbox_jobs import SandboxedCommand
 from pgfs.errors import UsageError
 from pgfs.model.changes import Edit, Effect
 from pgfs.model.credentials import require_known
-from pgfs.model.mounts import Run
 from pgfs.model.operations import Caller
+from pgfs.model.paths import PathLike
+from pgfs.model.runs import CommandTimeoutError, Run
 from pgfs.model.sandboxes import DEFAULT_ACTOR
+
+_LAST_OUTPUT_SECONDS = 1
 
 
 def run(
@@ -35,30 +46,99 @@ def run(
     stdout: Stream = None,
     stderr: Stream = None,
     credentials: Sequence[str] = (),
+    cwd: PathLike | None = None,
+    input: bytes | str | None = None,
+    capture_output: bool = False,
+    text: bool = False,
+    encoding: str | None = None,
+    errors: str | None = None,
+    check: bool = False,
+    timeout: float | None = None,
 ) -> Run:
-    """Runs a command as one step, in the directory where the workspace was opened, and waits for it.
+    """Runs a command as one step, in `cwd` or the directory where the workspace was opened, and waits for it.
 
     With `branch`, the command sees that branch in place of the workspace's mount. `inverse` is a shell command that
-    undoes the command's effects outside the tree. The streams must be open files, not pipes.
+    undoes the command's effects outside the tree.
+
+    The streams, and the arguments from `input` on, are those of subprocess.run(). With `timeout`, the command has a
+    session of its own, and its whole process group is killed when the time is up.
 
     With `sandbox`, everything that the command writes outside the tree goes to the branch's layer. A `service` runs in
     the sandbox too, but this call returns once it has started, and a rollback starts it again. `credentials` names the
     credential stores, such as "ssh", that the sandbox must not hide.
     """
-    if subprocess.PIPE in (stdin, stdout, stderr):
-        raise UsageError("A stream cannot be a pipe, since run() would not read or write it.", "give an open file")
     options = sandbox_options(sandbox, network, service, rollback_on_failure, credentials)
+    streams = _streams(stdin, stdout, stderr, input, capture_output)
+    if service and (subprocess.PIPE in streams or timeout is not None):
+        raise UsageError("pgfs does not wait for a service, so it has no pipes and no timeout.", "give it open files")
+    pipes = Pipes(streams, input, TextMode(encoding, errors) if text or encoding or errors else None)
     caller = caller_for(
         workspace, sessions.named_actor(environment or {}) if actor is None else actor, inverse, options
     )
-    with run_context(workspace, branch, environment, options) as context:
+    with pipes, run_context(workspace, branch, environment, options) as context:
+        if cwd is not None:
+            context = context.moved_to(workspace.path(cwd))
         with CommandStep(context, caller, command) as running:
             running.note_inverse(inverse)
-            status = running.wait(stdin, stdout, stderr)
-        reverted = take_back(workspace, running) if status and rollback_on_failure else None
-    return Run(
-        context.branch.workspace, context.branch.name, status, running.step.number if running.step else None, reverted
-    )
+            code, is_in_time = _awaited(running, pipes, timeout)
+        reverted = take_back(workspace, running) if (code or not is_in_time) and rollback_on_failure else None
+        step = running.step.number if running.step else None
+        done = Run(
+            context.branch.workspace, context.branch.name, shell_status(code), step,
+            reverted, list(command), code, *pipes.collected(is_in_time),
+        )  # fmt: skip
+    if timeout is not None and not is_in_time:
+        raise CommandTimeoutError(done, timeout)
+    if check:
+        done.check_returncode()
+    return done
+
+
+def _streams(
+    stdin: Stream, stdout: Stream, stderr: Stream, input: bytes | str | None, capture_output: bool
+) -> tuple[Stream, Stream, Stream]:
+    if input is not None and stdin is not None:
+        raise UsageError("A command cannot have both `input` and `stdin`.", "leave one out")
+    if capture_output and (stdout, stderr) != (None, None):
+        raise UsageError("`capture_output` sets both `stdout` and `stderr`.", "give stdout=subprocess.PIPE instead")
+    if capture_output:
+        stdout = stderr = subprocess.PIPE
+    return stdin if input is None else subprocess.PIPE, stdout, stderr
+
+
+def _awaited(running: CommandStep, pipes: Pipes, timeout: float | None) -> tuple[int, bool]:
+    """Starts the command. Returns its return code, and whether it and its output ended in time."""
+    process: subprocess.Popen[bytes] | SandboxedCommand
+    if running.context.sandbox:
+        process = running.start_sandboxed(pipes.streams)
+        kill = partial(process.send_signal, signal.SIGKILL, to_group=True)
+    else:
+        stdin, stdout, stderr = pipes.streams
+        process = running.start(stdin, stdout, stderr, new_session=timeout is not None)
+        kill = partial(os.killpg, process.pid, signal.SIGKILL)
+    pipes.start()
+    if timeout is None:
+        return process.wait(), pipes.drain(None)
+    deadline, is_late = time.monotonic() + timeout, threading.Event()
+
+    def end() -> None:
+        is_late.set()
+        with contextlib.suppress(ProcessLookupError):
+            kill()
+
+    (timer := threading.Timer(timeout, end)).start()
+    try:
+        code = process.wait()
+        if not pipes.drain(deadline):
+            end()
+            pipes.drain(time.monotonic() + _LAST_OUTPUT_SECONDS)
+    except BaseException:
+        end()  # in a session of its own, the command gets no Ctrl-C
+        raise
+    finally:
+        timer.cancel()
+        timer.join()
+    return code, not is_late.is_set()
 
 
 def take_back(

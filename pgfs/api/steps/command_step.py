@@ -62,13 +62,15 @@ class CommandStep:
             self.step.result = error.cause if isinstance(error, PgfsError) else None
             self.step._end(outcome, status, self._process is not None, self._is_task)
 
-    def start(self, stdin: Stream = None, stdout: Stream = None, stderr: Stream = None) -> "subprocess.Popen[bytes]":
+    def start(
+        self, stdin: Stream = None, stdout: Stream = None, stderr: Stream = None, new_session: bool = False
+    ) -> "subprocess.Popen[bytes]":
         def adopt(pid: int) -> None:
             if self.context.daemon and self.step:
                 self.context.daemon.ask(protocol.Adopt(self.step.number, pid, self.step._caller), type(None))
 
         context = self.context._replace(environment=self.context.environment | self._variables)
-        self._process = context.start(self._command, stdin, stdout, stderr, adopt)
+        self._process = context.start(self._command, stdin, stdout, stderr, adopt, new_session)
         return self._process
 
     def start_sandboxed(self, streams: Sequence[Stream], master: int | None = None) -> SandboxedCommand:

@@ -113,7 +113,17 @@ def run_context(
     sandbox: SandboxOptions | None = None,
 ) -> Iterator[RunContext]:
     """Yields a context on `branch`, by default the workspace's own. The branch stays mounted during the block."""
-    here = _location(workspace)
+    if not (here := _location(workspace)):
+        with _mounted_privately(workspace, branch) as (shown, top, binds):
+            variables = dict(os.environ if environment is None else environment) | {"PWD": str(top)}
+            if sandbox and not binds:
+                raise PgfsError(
+                    f"{workspace.branch.workspace} is not mounted, so a sandbox has no directory to show it at.",
+                    f"pgfs mount DIR -w {quote(workspace.branch.workspace)}",
+                )
+            places = {target: "/" for _, target in binds}
+            yield RunContext(shown, top, binds, variables, writing_daemon(shown), "/", places, sandbox)
+        return
     if branch is not None or here.record.writes:
         workspace.require_access("write")
     elif sandbox:
@@ -139,15 +149,26 @@ def run_context(
         yield RunContext(shown, here.directory, binds, variables, writing_daemon(shown), place, places, sandbox)
 
 
-def _location(workspace: WorkspaceHandle) -> Location:
+@contextlib.contextmanager
+def _mounted_privately(
+    workspace: WorkspaceHandle, branch: str | None
+) -> Iterator[tuple[Branch, Path, list[tuple[Path, Path]]]]:
+    """For a workspace that was opened by name. Yields the branch, the command's directory, and the bind mounts."""
+    workspace.require_access("write")
+    if branch is not None:
+        names.validate(branch, "branch")
+    shown = workspace.branch if branch is None else find(workspace.connection, f"{workspace.branch.workspace}/{branch}")
+    with private_mounts.borrowed(workspace.connection, shown, ()) as source:
+        places = list(places_of_main(shown))
+        yield shown, next(iter(places), source), [(source, top) for top in places if not _shows(top, shown)]
+
+
+def _location(workspace: WorkspaceHandle) -> Location | None:
     if workspace.location:
         return workspace.location
     if (daemon := workspace.daemon()) and not daemon.record.private:
         return Location(daemon.record, daemon.record.path, daemon.record.path)
-    raise PgfsError(
-        f"{workspace.branch} is not mounted, so a command has no directory to run in.",
-        f"pgfs mount DIR -w {quote(str(workspace.branch))}",
-    )
+    return None
 
 
 def places_of_main(branch: Branch) -> Iterator[Path]:

@@ -7,8 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from shlex import quote
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 from msgspec.structs import replace
 
@@ -16,7 +15,6 @@ from pgfs.api import identity
 from pgfs.api.arguments import checked_limit, checked_steps
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.daemon.control import protocol
-from pgfs.daemon.control.client import Daemon
 from pgfs.errors import PgfsError, UnavailableError, UsageError
 from pgfs.model import paths
 from pgfs.model.changes import Effect
@@ -27,6 +25,7 @@ if TYPE_CHECKING:  # it imports asyncpg, which is slow
     from pgfs.api.history import History
 
 Notify = Callable[[str], None]
+T = TypeVar("T")
 
 _LONGEST_EFFECT = 16 << 10
 _LONGEST_RESULT = 1 << 20
@@ -43,10 +42,16 @@ class SomeReads(NamedTuple):
     """The first few, with git's own files last."""
 
 
+class StepKeeper(Protocol):
+    """The branch's daemon, or an UnmountedStep."""
+
+    def ask(self, request: protocol.Request, answer: type[T], notify: Notify | None = None) -> T: ...
+
+
 class OpenStep:
     """A step that is running. Set `result` to record its outcome in the journal."""
 
-    def __init__(self, daemon: Daemon, request: protocol.Begin, notify: Notify | None = None) -> None:
+    def __init__(self, daemon: StepKeeper, request: protocol.Begin, notify: Notify | None = None) -> None:
         """Returns when the policy and any supervisors let the step run."""
         self._daemon, self._directory = daemon, request.directory
         self.number: int = daemon.ask(request, int, notify)
@@ -122,7 +127,7 @@ def begin_here(
     labels: Mapping[str, str | None],
     thread: int | None,
 ) -> OpenStep:
-    daemon, caller = _daemon(workspace), identity.acting_as(workspace.caller(), actor)
+    daemon, caller = _keeper(workspace), identity.acting_as(workspace.caller(), actor)
     request = replace(
         begin_request(caller, tool, command, arguments, workspace.path("."), os.environ),
         labels={name: label and paths.storable(label) for name, label in labels.items()},
@@ -217,7 +222,7 @@ def add_effect(
             policy_checks.require(workspace, "take-back-others", f"add an effect to step {step} of {found.actor}")
     elif caller.step is None:
         raise UsageError("This process is not a part of a step.", "run it with pgfs run, or name one with --step")
-    return _add_effect(_daemon(workspace), step or caller.step or 0, description, inverse, workspace.path("."))
+    return _add_effect(_keeper(workspace), step or caller.step or 0, description, inverse, workspace.path("."))
 
 
 def effects(history: "History") -> list[Effect]:
@@ -253,19 +258,18 @@ def require_effect(description: str, inverse: str | None) -> None:
             )
 
 
-def _add_effect(daemon: Daemon, step: int, description: str, inverse: str | None, directory: str) -> Effect:
+def _add_effect(daemon: StepKeeper, step: int, description: str, inverse: str | None, directory: str) -> Effect:
     require_effect(description, inverse)
     return daemon.ask(protocol.AddEffect(step, description, inverse, directory), Effect)
 
 
-def _daemon(workspace: WorkspaceHandle) -> Daemon:
+def _keeper(workspace: WorkspaceHandle) -> StepKeeper:
     workspace.require_writable()
-    if not (daemon := workspace.daemon()):
-        raise PgfsError(
-            f"{workspace.branch} is not mounted, so it has no steps under way.",
-            f"pgfs mount DIR -w {quote(str(workspace.branch))}",
-        )
-    return daemon
+    if daemon := workspace.daemon():
+        return daemon
+    from pgfs.api.steps.unmounted_steps import UnmountedStep
+
+    return UnmountedStep(workspace)
 
 
 def _json_text(value: object) -> str:

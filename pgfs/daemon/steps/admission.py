@@ -1,34 +1,53 @@
 """Decides whether a step may run: assesses its risk, journals it, and waits for supervisors and for approval."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from typing import Protocol, Self
 from uuid import UUID
 
 import trio
 from msgspec.structs import replace
 
 from pgfs.daemon.background_queries import BackgroundQueries
-from pgfs.daemon.control.server import Client
-from pgfs.daemon.registry import Record
-from pgfs.daemon.steps.automatic_savepoints import AutomaticSavepoints
-from pgfs.daemon.steps.guard_service import GuardService
+from pgfs.daemon.control import protocol
 from pgfs.errors import RefusedError, UnavailableError
 from pgfs.history.journal import decisions, steps
 from pgfs.history.journal.decisions import Question
 from pgfs.model import paths
+from pgfs.model.branches import Branch
 from pgfs.model.operations import Caller
-from pgfs.model.policy import Action, Assessment, Policy, Rule
+from pgfs.model.policy import Action, Assessment, Policy, Risk, Rule
 from pgfs.model.steps import Decision
 from pgfs.policy.bounds import Bounds
 from pgfs.policy.redaction import digest, redact, redact_json, secret_values
 from pgfs.policy.risk_rules import assess
+from pgfs.util import loose_json
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 0.2
 _LONGEST_LABEL = 256
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-")
 _AT_ONCE_CHARACTERS = 4096
+
+
+class Waiter(Protocol):
+    """Whoever asked for the step. notify() raises ConnectionError once that has gone."""
+
+    async def notify(self, text: str, holds: bool = False) -> None: ...
+
+
+class PolicySource(Protocol):
+    @property
+    def policy(self) -> Policy: ...
+    @property
+    def pauses(self) -> Mapping[str | None, int]: ...
+    async def supervisors(self) -> list[UUID]: ...
+
+
+class Saver(Protocol):
+    async def take(self, why: str, risk: Risk, caller: Caller) -> str: ...
 
 
 @dataclass
@@ -49,6 +68,14 @@ class ProposedStep:
     """The agent that asks, if it has given the step an actor other than itself."""
     turn: int | None = None
 
+    @classmethod
+    def of(cls, request: protocol.Begin, size: int) -> Self:
+        action = Action(request.caller.actor, request.tool, request.command, loose_json.parse(request.arguments))
+        return cls(
+            action, request.caller, request.environment, request.labels, request.prompt, request.is_approved, size,
+            request.namer,
+        )  # fmt: skip
+
 
 @dataclass
 class AdmittedStep:
@@ -58,16 +85,29 @@ class AdmittedStep:
     secrets: list[str]
     outside: list[Rule]
 
+    def redacted(self, result: object) -> str | None:
+        """The step's result, as the journal may hold it."""
+        if result is not None and not isinstance(result, str):
+            result = json.dumps(redact_json(result, self.secrets), ensure_ascii=False)
+        return redact(result, self.secrets) if isinstance(result, str) and result else None
+
+    def effects(self, status: str, has_run: bool) -> list[tuple[str, str | None]]:
+        """The description and the inverse of each effect outside the tree that the policy's rules imply."""
+        # After a failure an inverse might undo what an earlier step did.
+        rules = [rule for rule in self.outside if rule.inverse and status == "done"]
+        found = rules or self.outside[:has_run]
+        return [(f"{rule.name}: {self.summary[:200]}", rule.inverse if rules else None) for rule in found]
+
 
 class Admission:
     def __init__(
-        self, record: Record, queries: BackgroundQueries, guard_service: GuardService, automatic: AutomaticSavepoints
+        self, branch: Branch, mount: str, queries: BackgroundQueries, guard_service: PolicySource, automatic: Saver
     ) -> None:
-        self._branch, self._queries, self._database = record.branch, queries, queries.database
-        self._mount = record.identity
+        self._branch, self._queries, self._database = branch, queries, queries.database
+        self._mount = mount
         self._guard_service, self._automatic = guard_service, automatic
 
-    async def admit(self, proposed: ProposedStep, client: Client, needs_journal: bool) -> AdmittedStep:
+    async def admit(self, proposed: ProposedStep, client: Waiter, needs_journal: bool) -> AdmittedStep:
         """Returns once the step may run, or raises RefusedError.
 
         During an outage the last known policy decides, and the step runs without a journal entry. With `needs_journal`
@@ -121,7 +161,7 @@ class Admission:
         objection: str | None,
         supervisors: list[UUID],
         proposed: ProposedStep,
-        client: Client,
+        client: Waiter,
     ) -> None:
         """Refuses the step, or waits for each decision that it needs. Then takes a savepoint if the step is risky."""
         step, database, branch = caller.step, self._database, self._branch
@@ -161,7 +201,7 @@ class Admission:
             await self._queries.start_and_wait(save)
         await self._queries.start_and_wait(start)
 
-    async def _await_supervisors(self, caller: Caller, step: Question, supervisors: list[UUID], client: Client) -> None:
+    async def _await_supervisors(self, caller: Caller, step: Question, supervisors: list[UUID], client: Waiter) -> None:
         policy = self._guard_service.policy
         question = step._replace(kind="supervision", seconds=policy.approval_timeout)
         asked = [await self._log(caller, question._replace(supervisor=each), "waiting") for each in supervisors]
@@ -171,7 +211,7 @@ class Admission:
             if answer.verdict == "timed out" or (answer.verdict == "abandoned" and policy.fail_closed):
                 raise RefusedError("A supervisor did not answer, so this is refused.", "try again later")
 
-    async def _await_release(self, caller: Caller, client: Client) -> None:
+    async def _await_release(self, caller: Caller, client: Waiter) -> None:
         if number := self._guard_service.pauses.get(caller.actor):
             await client.notify(f"{caller.actor} deleted in bulk, and is paused until: pgfs approve {number}")
             with trio.move_on_after(self._guard_service.policy.approval_timeout):
@@ -185,7 +225,7 @@ class Admission:
                 f"{caller.actor} deleted in bulk, and is paused.", f"a person runs: pgfs approve {number}"
             )
 
-    async def _await_approval(self, caller: Caller, step: Question, client: Client) -> None:
+    async def _await_approval(self, caller: Caller, step: Question, client: Waiter) -> None:
         seconds = self._guard_service.policy.approval_timeout
         number = await self._log(caller, step._replace(kind="approval", seconds=seconds), "waiting")
         await client.notify(
@@ -202,7 +242,7 @@ class Admission:
                 "ask a person to watch pgfs approvals, and try again; do not try another way",
             )
 
-    async def _await(self, numbers: Sequence[int], client: Client) -> list[Decision]:
+    async def _await(self, numbers: Sequence[int], client: Waiter) -> list[Decision]:
         pause, workspace = _SHORTEST_PAUSE, self._branch.workspace_id
         while numbers:
             await trio.sleep(pause)

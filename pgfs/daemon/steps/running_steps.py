@@ -1,6 +1,5 @@
 """The steps that are under way in a mount, until they end or their process does."""
 
-import json
 from datetime import UTC, datetime
 
 import trio
@@ -16,7 +15,6 @@ from pgfs.model.branches import Branch
 from pgfs.model.changes import Effect
 from pgfs.model.clock import as_datetime
 from pgfs.model.operations import Caller
-from pgfs.policy.redaction import redact, redact_json
 from pgfs.processes import Birth
 from pgfs.vfs.queue import Queue
 from pgfs.vfs.recovery_log import RecoveryLog
@@ -95,9 +93,7 @@ class RunningSteps:
         if (step := admitted.step) is None:
             self.saved.note(running, "ended")
             return
-        if result is not None and not isinstance(result, str):
-            result = json.dumps(redact_json(result, admitted.secrets), ensure_ascii=False)
-        text = redact(result, admitted.secrets) if isinstance(result, str) and result else None
+        text = admitted.redacted(result)
 
         async def write() -> None:
             await self._queue.drain()  # so whoever sees that it has ended also sees its work
@@ -110,11 +106,8 @@ class RunningSteps:
             )
             # Until this is saved, a new daemon would take the step for open, and the client would repeat its End.
             self.saved.note(running, "interrupted" if running in self._interrupted else "ended")
-            # After a failure an inverse might undo what an earlier step did.
-            rules = [rule for rule in admitted.outside if rule.inverse and status == "done"]
-            for rule in rules or admitted.outside[: has_run and is_first]:
-                description = f"{rule.name}: {admitted.summary[:200]}"
-                await self.add_effect(step, description, rule.inverse if rules else None, running.directory)
+            for description, inverse in admitted.effects(status, has_run and is_first):
+                await self.add_effect(step, description, inverse, running.directory)
 
         await self._queries.start_and_wait(write)
 

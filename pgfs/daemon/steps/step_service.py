@@ -27,9 +27,7 @@ from pgfs.daemon.steps.step_recovery import RunningStep
 from pgfs.errors import PgfsError
 from pgfs.history.journal import steps
 from pgfs.model.operations import Caller
-from pgfs.model.policy import Action
 from pgfs.policy.redaction import redact
-from pgfs.util import loose_json
 from pgfs.vfs.state import MountState
 
 
@@ -49,7 +47,7 @@ class StepService:
         self._quota_meter = QuotaMeter(record.branch.workspace_id, state, queries)
         self.reads = ReadRecorder(record.branch, state, attribution, queries, last_purge)
         self.running = RunningSteps(record.branch, queries, attribution, state.queue, state.recovery, self.reads)
-        self._admission = Admission(record, queries, self._guard_service, self._automatic)
+        self._admission = Admission(record.branch, record.identity, queries, self._guard_service, self._automatic)
         self._hooks = HookEvents(
             record, queries, attribution, self._guard_service, self._admission, self.running, self._automatic
         )
@@ -117,17 +115,7 @@ class StepService:
         caller, lineage = request.caller, processes.lineage(client.pid)
         if not lineage:
             raise PgfsError("This process cannot be seen from the mount.", "run it where the mount was made")
-        action = Action(caller.actor, request.tool, request.command, loose_json.parse(request.arguments))
-        proposed = ProposedStep(
-            action,
-            caller,
-            request.environment,
-            request.labels,
-            request.prompt,
-            request.is_approved,
-            client.request_size,
-            request.namer,
-        )
+        proposed = ProposedStep.of(request, client.request_size)
         admitted = await self._admission.admit(proposed, client, needs_journal=True)
         running = RunningStep(admitted, lineage[0].birth, request.directory)
         if request.in_process:
