@@ -1,6 +1,7 @@
 """The options, errors and stored details of edits. The result of an edit is in changes.py.
 
-An edit is many operations that are committed at once: a merge, restore, import, revert, replay, undo or redo.
+An edit is many operations that are committed at once: a merge, restore, import, revert, replay, undo or redo, or a
+program's Workspace.edit().
 """
 
 from collections.abc import Callable

@@ -2,9 +2,11 @@
 
 import errno
 import io
+import itertools
 import os
 import random
 import stat
+import subprocess
 
 import pytest
 
@@ -145,3 +147,31 @@ def test_bad_paths_change_nothing(pair):
             with pytest.raises(pgfs.UsageError):
                 named.write(path, "")
         assert named.version() == before
+
+
+def test_a_watcher_sees_each_change(pair):
+    pair.ours.sh("echo old > f; touch gone from")
+    command = ["inotifywait", "-m", "--format", "%e %f", "-e", "create,delete,close_write,moved_to", pair.ours]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as watcher:
+        try:
+            assert any("established" in line for line in watcher.stderr)
+            with pair.main.edit() as tree:
+                tree.write("f", "new")
+                tree.write("made", "new")
+                tree.remove("gone")
+                tree.rename("from", "to")
+            pair.main.mkdir("last")
+            seen = set(itertools.takewhile(lambda line: "last" not in line, map(str.strip, watcher.stdout)))
+        finally:
+            watcher.kill()
+    assert {"CLOSE_WRITE,CLOSE f", "CREATE made", "DELETE gone"} <= seen
+    assert {"CREATE to", "MOVED_TO to"} & seen
+
+
+def test_a_workspace_that_could_not_be_filled_is_not_left_behind(pair):
+    name = f"{pair.main.name}-new"
+    with pytest.raises(pgfs.PgfsError):
+        pgfs.create(name, io.BytesIO(b"not a tar archive" * 100))
+    pgfs.create(name).close()
+    with pytest.raises(pgfs.PgfsError, match="already"):
+        pgfs.create(name)

@@ -11,6 +11,11 @@ from pgfs.model.checks import Finding
 
 _DEVICE = "/dev/fuse"
 _FUSE_SETTINGS = Path("/etc/fuse.conf")
+STILL_WORKS = (
+    "Without a mount, these still work: pgfs init --no-mount DIR; commands such as ls, cat, log, diff, fork, merge,"
+    " import and export with -w NAME; in Python, pgfs.create(), and write(), edit() and step() of pgfs.open(name=...);"
+    " and pgfs:// URLs with fsspec"
+)
 
 
 def fuse_findings() -> Iterator[Finding]:
@@ -37,13 +42,13 @@ def fuse_findings() -> Iterator[Finding]:
     if importlib.util.find_spec("pyfuse3"):
         yield Finding("pyfuse3", True, "installed")
     else:
-        yield Finding("pyfuse3", False, "pyfuse3 is not installed.", "install pgfs again, with its dependencies")
+        yield Finding("pyfuse3", False, "pyfuse3 is not installed.", "install pgfs again, without PGFS_NO_FUSE")
 
 
 def require_fuse(options: Collection[str]) -> None:
     for finding in fuse_findings():
         if not finding.ok:
-            raise PgfsError(finding.detail, finding.hint or "pgfs doctor")
+            raise PgfsError(finding.detail, f"{finding.hint}. {STILL_WORKS}")
     if os.geteuid() != 0 and ("suid" in options or "dev" in options):
         raise PgfsError(
             "Only root can enable setuid bits or devices on a mount.", "leave out --allow-suid and --allow-dev"

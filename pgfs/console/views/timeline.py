@@ -24,7 +24,7 @@ _RELATIVES = 8
 _MOST_TAKEN = 200
 _SYMBOLS = {
     "step": "●", "burst": "≡", "savepoint": "◆", "branch": "↳", "fork": "↳", "rescue": "↳", "init": "○", "merge": "⇥",
-    "import": "⇥", "replay": "⇥", "redo": "↷",
+    "import": "⇥", "edit": "⇥", "replay": "⇥", "redo": "↷",
 }  # fmt: skip
 
 

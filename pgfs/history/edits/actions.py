@@ -24,9 +24,11 @@ _EDITS = """
          lateral (select version, kind, actor, span, detail, s.replaced
                   from pgfs_data.log_at($1, pgfs_data.first_version(s.number)) where s.replaced is not null
                   union all
-                  select version, kind, actor, span, detail, null from pgfs_data.log_edits($1)
+                  select version, kind, actor, span, detail, null from pgfs_data.log_edits($1) e
                   where version > pgfs_data.first_version(s.number)
-                    and version < pgfs_data.first_version(s.number + 1)) o
+                    and version < pgfs_data.first_version(s.number + 1)
+                    and not (kind = 'edit' and exists (  -- a program's writes are a part of their step
+                        select from pgfs_data.step t where t.workspace = $1 and t.id = e.step and t.branch = $2))) o
     where s.workspace = $1 and s.branch = $2 and o.version <= $3
 """
 _STEPS = """

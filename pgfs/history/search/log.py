@@ -149,7 +149,8 @@ async def _rows(database: Database, branch: Branch, versions: list[int], wanted:
             select (select pgfs_data.view_of($1, head) from pgfs_data.branch where workspace = $1 and id = $2) as view,
                    (select range_agg(int8range(version, version, '[]')) from saved) as saved,
                    (select range_agg(int8range(version, version + span, '(]')) from pgfs_data.log_edits($1)
-                    where version < upper($3::int8multirange) and version + span >= lower($3)) as edits,
+                    where version < upper($3::int8multirange) and version + span >= lower($3)
+                      and ($5 or kind <> 'edit')) as edits,
                    pgfs_data.last_thinned($1, $3) is not null as has_thinned
         )
         select o.version, o.at, o.kind, o.path, o.old_path, o.actor, o.process, o.pid, o.step, o.change, o.detail,

@@ -33,10 +33,12 @@ _WANTED = """
     ($5::text is null or o.actor = $5) and o.kind <> 'descent'
     and (cardinality($6::text[]) = 0 or o.kind = any ($6) {or_its_edit})
 """
+# A program's own writes are listed as they would be in a mount, without the operation that opens their edit.
+_NO_OPENING = "and (o.kind <> 'edit' or 'edit' = any ($6))"
 _OR_ITS_EDIT = "or (select e.kind from pgfs_data.edit_around($1, o.version) e) = any ($6)"
 _EDIT_PARTS = """
     (select coalesce(range_agg(int8range(version, version + span, '(]')), '{}') from pgfs_data.log_edits($1)
-     where version <= $4)
+     where version <= $4 and kind <> 'edit')
 """
 
 # $8 the path, $9 the bound below which former names matter.
@@ -107,7 +109,8 @@ def _everywhere(wanted: LogSelection) -> str:
             from (select * from unnest({_WINDOW} {"" if wanted.expand else "-" + _EDIT_PARTS}) stretch
                   order by stretch {order}) stretches,
                  lateral (select o.version from pgfs_data.log_{direction}($1, lower(stretch), upper(stretch) - 1) o
-                          where {_WANTED.format(or_its_edit=_OR_ITS_EDIT * wanted.expand)} limit $7) o
+                          where {_WANTED.format(or_its_edit=_OR_ITS_EDIT * wanted.expand)}
+                                {_NO_OPENING * (not wanted.expand)} limit $7) o
             order by stretch {order}, o.version {order} limit $7)
     """
 

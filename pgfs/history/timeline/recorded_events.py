@@ -131,6 +131,7 @@ async def _edits(segments: BranchSegments, era: Era, top: int, actor: str | None
         """
         select version, at, kind, actor, span, source, detail::text from pgfs_data.log_edits($1)
         where version between $2 and $3 and version <@ $4::int8multirange and ($5::text is null or actor = $5)
+          and (kind <> 'edit' or step is null)
         order by version desc limit $6
         """,
         segments.branch.workspace_id, max(segments.versions[0][0], era.versions.start), top, segments.versions,
