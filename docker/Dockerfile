@@ -5,7 +5,7 @@ RUN apt-get update \
         ca-certificates gcc libc6-dev libfuse3-dev pkg-config python3-dev python3-venv \
     && python3 -m venv /opt/pgfs
 WORKDIR /source
-COPY pyproject.toml README.md ./
+COPY pyproject.toml hatch_build.py README.md ./
 COPY schema schema
 COPY pgfs pgfs
 RUN /opt/pgfs/bin/pip install --no-cache-dir --disable-pip-version-check '.[all]'

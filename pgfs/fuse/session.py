@@ -11,6 +11,7 @@ from pgfs.errors import PgfsError
 from pgfs.fuse.event_replies import EventReplies
 from pgfs.fuse.operations import Operations
 from pgfs.fuse.pyfuse3_internals import Poller
+from pgfs.model.mounts import STILL_WORKS
 from pgfs.util import memory_files
 from pgfs.vfs.filesystem import Filesystem
 from pgfs.vfs.past.requests import Past
@@ -44,7 +45,8 @@ class FuseSession:
             except RuntimeError:
                 complaints.seek(0)
                 reason = complaints.read().decode(errors="replace").strip().rpartition("\n")[2].partition(": ")[2]
-                raise PgfsError(f"Cannot mount {path}: {reason or 'FUSE refused'}.", "pgfs doctor") from None
+                hint = f"pgfs doctor. {STILL_WORKS}"
+                raise PgfsError(f"Cannot mount {path}: {reason or 'FUSE refused'}.", hint) from None
             finally:
                 os.dup2(stderr, 2)
                 os.close(stderr)

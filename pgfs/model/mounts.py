@@ -84,6 +84,14 @@ class Member(msgspec.Struct, frozen=True):
     alive: bool
 
 
+STILL_WORKS = (
+    "Without a mount, these still work: pgfs init --no-mount DIR; commands such as ls, cat, log, diff, fork, merge,"
+    " import and export with -w NAME; in Python, pgfs.create(), and write(), edit() and step() of pgfs.open(name=...);"
+    " and pgfs:// URLs with fsspec"
+)
+"""For the hint of a mount that this machine does not allow."""
+
+
 class Mounting(msgspec.Struct, frozen=True):
     path: str
     workspace: str

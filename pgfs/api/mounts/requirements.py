@@ -8,14 +8,10 @@ from pathlib import Path
 
 from pgfs.errors import PgfsError
 from pgfs.model.checks import Finding
+from pgfs.model.mounts import STILL_WORKS
 
 _DEVICE = "/dev/fuse"
 _FUSE_SETTINGS = Path("/etc/fuse.conf")
-STILL_WORKS = (
-    "Without a mount, these still work: pgfs init --no-mount DIR; commands such as ls, cat, log, diff, fork, merge,"
-    " import and export with -w NAME; in Python, pgfs.create(), and write(), edit() and step() of pgfs.open(name=...);"
-    " and pgfs:// URLs with fsspec"
-)
 
 
 def fuse_findings() -> Iterator[Finding]:
