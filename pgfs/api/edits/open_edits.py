@@ -33,13 +33,13 @@ class OpenEdit(TreeEditor):
     def commit(self) -> None:
         with self.lock, self._resources:
             self._open()
-            self._draft = None
+            self._is_open = False
             self._workspace.find_daemon()
             self._commit(force=False)
 
     def discard(self) -> None:
         with self.lock, self._resources:
-            self._draft = None
+            self._is_open = False
 
     def is_directory(self, path: PathLike) -> bool:
         """False for a symlink to one. It raises if nothing is at the path."""
