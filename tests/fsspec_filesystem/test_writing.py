@@ -12,7 +12,7 @@ from tests.support.pairs import files
 
 
 def edits_since(workspace, version):
-    return sum(entry.kind == "edit" for entry in workspace.log(since=f"v{version}"))
+    return len(list(workspace.log(since=f"v{version}", kinds=["edit"])))
 
 
 def test_a_write_is_logged_and_a_mount_sees_it_when_the_file_is_closed(fs, shop, pair):
