@@ -233,7 +233,7 @@ def test_a_program_in_the_way_refuses_it_and_the_writers_own_files_do_not_block_
 
 def test_a_sandboxed_writer_is_its_jobs_actor_and_survives_its_rollback(tree):
     name = unique()
-    script = f"mkdir .pgfs/savepoints/{name}; touch f /in-layer; echo {name} > .pgfs/rollback; test ! -e /in-layer"
+    script = f"mkdir .pgfs/savepoints/{name}; touch f /tmp/{name}; echo {name} > .pgfs/rollback; ! ls /tmp/{name}"
     number = step(tree, "boxed", f"PGFS_ACTOR=other bash -ec '{script}'", "--sandbox")
     rollbacks = tree.json("log", "-n", "1", "--kind", "rollback")
     assert ([(each["actor"], each["step"]) for each in rollbacks], os.listdir(tree)) == ([("boxed", number)], [])
