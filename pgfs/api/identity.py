@@ -57,6 +57,27 @@ def as_caller(branch: Branch, who: Caller) -> Iterator[None]:
         _within.reset(token)
 
 
+_open_steps: list[tuple[str, Caller]] = []
+
+
+@contextmanager
+def in_step(branch: Branch, who: Caller) -> Iterator[None]:
+    """As as_caller(), for a step. Other threads find it through steps_elsewhere()."""
+    _open_steps.append(entry := (branch.workspace_key, who))
+    try:
+        with as_caller(branch, who):
+            yield
+    finally:
+        _open_steps.remove(entry)
+
+
+def steps_elsewhere(branch: Branch) -> list[Caller]:
+    """The open steps for which this thread may be working, as pyarrow's threads do. Empty if it is in one itself."""
+    if (inside := _within.get()) and inside[0] == branch.workspace_key:
+        return []
+    return [who for key, who in list(_open_steps) if key == branch.workspace_key]
+
+
 def caller(branch: Branch | None = None, daemon: Daemon | None = None) -> Caller:
     """The actor and the step under which this process's changes are logged."""
     if confined := confinement():

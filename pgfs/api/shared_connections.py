@@ -54,10 +54,10 @@ def browse(server: ServerConnection, workspace: str, ref: str) -> Browser:
 
 
 def _caller(branch: Branch) -> Caller:
-    """Any mount of the workspace may know that this process is in a step."""
+    """The policy applies if any mount of the workspace, or any open step, takes this process for an agent."""
     daemons = discovery.daemons(lambda record: record.writes and record.branch.workspace_key == branch.workspace_key)
     seen = [identity.caller(branch, daemon) for daemon in daemons] or [identity.caller(branch)]
-    return max(seen, key=lambda caller: caller.is_agent)
+    return max(seen + identity.steps_elsewhere(branch), key=lambda caller: caller.is_agent)
 
 
 def branch_to_change(server: ServerConnection, workspace: str, name: str) -> WorkspaceHandle:

@@ -1,4 +1,4 @@
-"""fsspec's own tests for a filesystem, in workspaces that were never mounted."""
+"""fsspec's own tests for a filesystem, in a workspace that was never mounted."""
 
 import contextlib
 import uuid
@@ -7,22 +7,27 @@ import fsspec
 import pytest
 from fsspec.tests import abstract
 
-from pgfs.api import identity, shared_connections
-from pgfs.store import workspaces
+import pgfs
+
+
+@pytest.fixture(scope="module")
+def workspace(server):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PGFS_HOME", str(server[0]))
+        patch.setenv("PGFS_DSN", server[1] or "")
+        with pgfs.create(f"test-{uuid.uuid4().hex[:12]}") as workspace:
+            yield workspace
 
 
 class Fixtures(abstract.AbstractFixtures):
     @pytest.fixture
-    def fs(self, server, monkeypatch):
-        monkeypatch.setenv("PGFS_HOME", str(server[0]))
-        monkeypatch.setenv("PGFS_DSN", server[1] or "")
+    def fs(self, workspace):
         return fsspec.filesystem("pgfs")
 
     @pytest.fixture
-    def fs_path(self, fs):
-        server, name = shared_connections.connection(None, None), f"test-{uuid.uuid4().hex[:12]}"
-        server.call(workspaces.create(server.database, name, identity.caller()))
-        return f"{name}@main"
+    def fs_path(self, workspace):
+        workspace.fork(name := f"try-{uuid.uuid4().hex[:8]}")
+        return f"{workspace.name}@{name}"
 
     def _glob_edge_cases_files(self, some_fs, *arguments):
         """One commit in place of ten, for the many tests that start from this tree."""

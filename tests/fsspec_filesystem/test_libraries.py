@@ -7,6 +7,7 @@ import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 import pytest
 
+import pgfs
 from tests.support.buckets import MIB, noise
 
 ORDERS = pd.DataFrame({"year": [2024, 2025, 2025], "total": [1.5, 2.0, 4.0]})
@@ -48,6 +49,20 @@ def test_pyarrow(fs, saved, unmounted):
         ds.write_dataset(table.slice(2), f"{unmounted}/years", existing_data_behavior="delete_matching", **layout)
     dataset = ds.dataset(f"fsspec+pgfs://{unmounted}/years", partitioning="hive")
     assert dataset.to_table().sort_by("year").to_pydict() == {"total": [1.5, 4], "year": [2024, 2025]}
+
+
+def test_the_threads_of_pyarrow_belong_to_the_step(fs, unmounted, pair):
+    pair.main.set_policy('unreadable = ["/secret/"]')
+    try:
+        with pgfs.open(name=unmounted.replace("@", "/")) as branch, branch.step("export", actor="bot") as step:
+            ds.write_dataset(pa.table(ORDERS), f"{unmounted}/secret", format="parquet", filesystem=fs)
+            assert {(entry.actor, entry.step) for entry in branch.log("secret/part-0.parquet")} == {
+                ("bot", step.number)
+            }
+            with pytest.raises(PermissionError, match="unreadable"):
+                ds.dataset(f"{unmounted}/secret", pa.table(ORDERS).schema, filesystem=fs).to_table()
+    finally:
+        pair.main.set_policy("")
 
 
 def test_duckdb(fs, saved, unmounted):

@@ -3,9 +3,10 @@
 import errno
 import stat
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Literal
 
+from pgfs.api import identity
 from pgfs.api.edits.tree_editor import TreeEditor
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.errors import path_error
@@ -25,7 +26,9 @@ _UPLOAD_BYTES = 16 * BLOCK_SIZE
 class OpenEdit(TreeEditor):
     def __init__(self, workspace: WorkspaceHandle) -> None:
         self._resources = ExitStack()
-        super().__init__(workspace, self._resources)
+        steps = identity.steps_elsewhere(workspace.branch)
+        with identity.as_caller(workspace.branch, steps[0]) if len(steps) == 1 else nullcontext():
+            super().__init__(workspace, self._resources)
         self.branch = workspace.branch
         self.lock = threading.RLock()
         """Hold it around the calls that TreeEditor defines."""

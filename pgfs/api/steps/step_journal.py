@@ -138,7 +138,7 @@ def begin_here(
 
 def inside(workspace: WorkspaceHandle, opened: OpenStep) -> contextlib.AbstractContextManager[None]:
     """Within the block, this thread's or task's calls of pgfs belong to the step."""
-    return identity.as_caller(workspace.branch, opened._caller)
+    return identity.in_step(workspace.branch, opened._caller)
 
 
 def end_here(opened: OpenStep, error: BaseException | None) -> None:
