@@ -36,6 +36,7 @@ from pgfs.model.backups import Backup, DamagedFile, Drill, IncompleteBackupError
 from pgfs.model.branches import BranchSummary, Deletion, Fork, WorkspaceSummary
 from pgfs.model.changes import Conflict, Difference, Edit, Effect, RepositoryChange, Rollback, RollbackSummary
 from pgfs.model.checks import Check, Problem, Seal
+from pgfs.model.databases import DevelopmentDatabase
 from pgfs.model.disk_usage import Quota, Usage, UsageRow
 from pgfs.model.edits import Driver, EditConflictError, EditError, InverseError
 from pgfs.model.git.patches import Patch
@@ -77,6 +78,7 @@ __all__ = [
     "Decision",
     "Deleted",
     "Deletion",
+    "DevelopmentDatabase",
     "Difference",
     "Drill",
     "Driver",

@@ -10,6 +10,7 @@ from pgfs import config, processes
 from pgfs.agents import sessions
 from pgfs.agents.step_hosts import Call, StepHost
 from pgfs.agents.vendors import BY_NAME
+from pgfs.model.databases import SERVER_ACTOR
 from pgfs.model.operations import Caller
 from pgfs.processes import Birth, ProcessInfo
 
@@ -93,6 +94,7 @@ class Attribution:
         """Saves `strangers` in the recovery log. The trio thread calls it after a process has been identified."""
         self.keeper: int | None = None
         """The first process of the sandbox."""
+        self.database_servers: frozenset[Birth] = frozenset()
         self.jobs: dict[int, Caller] = {}
         """The caller of each job in the sandbox, by the job's tag."""
         self.generation = 0
@@ -133,6 +135,8 @@ class Attribution:
         """Call in a thread. A sandboxed process gets the actor of its job, whatever it does to its environment."""
         if pid == self.keeper:
             return Identity(Caller("pgfs"))
+        if self.database_servers and any(each.birth in self.database_servers for each in processes.lineage(pid)):
+            return Identity(Caller(SERVER_ACTOR, is_agent=True))  # SQL can read files, so the policy must bind it
         if self.strangers:
             self._note_writer(pid)
         found = self._identify(pid, uid, environment)

@@ -1,5 +1,6 @@
 """History, which the services that only read take."""
 
+import copy
 import functools
 import stat
 from collections.abc import Callable, Iterator, Sequence
@@ -82,6 +83,12 @@ class History:
     def read_check(self) -> "ReadCheck | None":
         """None if the caller may read every file. Whatever gives out content must ask it first."""
         return read_checks.of(self.connection, self.branch, self._caller)
+
+    def from_root(self) -> "History":
+        """The same history, for paths that begin at the tree's root."""
+        rooted = copy.copy(self)
+        rooted.tree_path = discovery.tree_path
+        return rooted
 
     def version(self, ref: str) -> int:
         return self._call(refs.resolve(self._database, self.branch, Ref.here(ref)))

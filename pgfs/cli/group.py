@@ -17,7 +17,7 @@ COMMANDS = {
     "Start and stop": ["init", "mount", "unmount", "eject", "status", "workspaces"],
     "Save and go back": ["savepoint", "savepoints", "attachment", "rollback", "restore", "undo", "redo"],
     "Look at the past": ["log", "diff", "cat", "ls", "blame", "grep", "hash", "sql", "console"],
-    "Try things on a branch": ["fork", "branches", "review", "merge"],
+    "Try things on a branch": ["fork", "branches", "review", "merge", "db"],
     "Work in steps": ["run", "tasks", "steps", "revert", "replay", "bisect", "effect", "effects", "ps", "stop"],
     "Connect and guard agents": ["hooks", "mcp", "policy", "approvals", "approve", "decisions"],
     "Copy and back up": ["import", "export", "backup", "drill", "drills"],

@@ -10,13 +10,20 @@ from pgfs.model.branches import Branch, BranchSummary, Fork
 from pgfs.model.clock import as_microseconds
 from pgfs.model.operations import ROOT, Caller, Operation
 from pgfs.model.timeline import Merged
-from pgfs.model.versions import first_version
+from pgfs.model.versions import View, first_version, segment_of
 from pgfs.store.log import operation_clock, segments
 from pgfs.store.log.segments import SEGMENT_END
 from pgfs.store.pg.database import Database
 from pgfs.store.trees import Trees
 
 _ENVIRONMENTS = (".venv", "venv")
+
+
+async def has_part(database: Database, workspace: int, branch: int, view: View) -> bool:
+    """Whether a tree has any version that was made on the branch."""
+    segments = [segment_of(first) for first, _ in view]
+    query = "select exists (select from pgfs_data.segment where workspace = $1 and branch = $2 and number = any($3))"
+    return bool(await database.value(query, workspace, branch, segments))
 
 
 async def fork(database: Database, origin: Branch, name: str, base: int, caller: Caller) -> tuple[Fork, bool]:

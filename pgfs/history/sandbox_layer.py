@@ -3,7 +3,7 @@
 import asyncio
 import os
 
-from pgfs.model.limits import LAYER, LAYER_FILES
+from pgfs.model.limits import DATABASES, LAYER, LAYER_FILES
 from pgfs.model.versions import View, missing_from
 from pgfs.store.pg.database import Database
 
@@ -13,16 +13,17 @@ REDIRECT = (b"trusted.overlay.redirect", b"user.overlay.redirect")
 """overlayfs's attributes on a directory that stands for a moved directory of the host."""
 
 
-async def may_differ(database: Database, workspace: int, one: int, other: int) -> bool:
-    """Whether the layer may differ between the trees of two versions."""
+async def may_differ(database: Database, workspace: int, one: int, other: int, top: str | None = None) -> bool:
+    """Whether the directory `top`, by default the sandbox's part of the layer, may differ between two versions."""
     versions = await database.value(
         "select coalesce(range_agg(s), '{}') from pgfs_data.stretches_between($1, $2, $3) s", workspace, one, other
     )
     return bool(
         await database.value(
             "select pgfs_data.last_thinned($1, $2) is not null"
-            " or exists (select from pgfs_data.log_in($1, $2) o where o.path ^@ $3 or o.old_path ^@ $3)",
-            workspace, versions, LAYER,
+            " or exists (select from pgfs_data.log_in($1, $2) o"
+            "            where (o.path ^@ $3 or o.old_path ^@ $3) and (o.path ^@ $4) is not true)",
+            workspace, versions, top or LAYER, None if top else DATABASES,
         )
     )  # fmt: skip
 

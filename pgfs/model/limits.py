@@ -14,6 +14,8 @@ LAYER_DIRECTORY = b".pgfs-layer"
 LAYER = "/" + LAYER_DIRECTORY.decode()
 LAYER_FILES = LAYER + "/files"
 """The files that a sandbox sees over the host's root. overlayfs's work directory is beside it."""
+DATABASES = LAYER + "/db"
+"""This has a directory for each development database."""
 MAX_XATTR_BYTES = 128 << 10
 """For all names and values of one inode."""
 MAX_XATTR_LIST_BYTES = MAX_XATTR_VALUE_BYTES = 64 << 10  # the kernel passes no more

@@ -56,6 +56,7 @@ class FileIo:
             self._state.queue.require_writable()
             self._state.queue.require_released()  # an edit that is under way may replace the file
             handle.caller = self._state.callers.identify(credentials, path := self._state.known.path(inode))
+            self._state.database_files.admit_path(handle.caller, path)
             if self._state.guard.is_alert:
                 self._state.guard.admit_path(handle.caller, "open", path)
             old = self._tree.attributes(inode)
@@ -103,7 +104,9 @@ class FileIo:
         )  # fmt: skip
         if new.mode & privileges.SET_ID or new.xattrs:
             new = privileges.after_write(new, handle.thread)
-        operation = Operation("write", handle.caller, inode, self._state.known.path(handle.inode), new, ((inode, new),))
+        path, databases = self._state.known.path(handle.inode), self._state.database_files
+        caller = databases.writer(handle, path) if databases.backends else handle.caller
+        operation = Operation("write", caller, inode, path, new, ((inode, new),))
         operation.old_size, operation.offset, operation.data = old.size, offset, data
         self._state.record(operation)
         self._note_write(handle, inode)

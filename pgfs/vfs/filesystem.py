@@ -2,7 +2,7 @@
 
 import errno
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from pgfs.model.operations import Kind
 from pgfs.vfs.directories import Directories
@@ -30,6 +30,8 @@ class Filesystem:
         """Blocks for a moment until the committer answers, unless another request arrives."""
         self.spool_sync: SpoolSync | None = None
         """Only if the spool is as safe a place as the database."""
+        self.before_swap: Callable[[Collection[int]], None] = lambda _: None
+        """Called with the inodes that a swap may change."""
         self.on_swap: Callable[[TreeDifference, Handover, Notices, bool], None] = lambda *_: None
         """Called after each swap. The last argument says whether this mount made the change."""
 

@@ -76,7 +76,8 @@ class Namespace:
         if old.nlink >= MAX_LINKS or (old.mode == stat.S_IFCHR and _is_in_layer(self._known.path(*place))):
             raise refusal(errno.EMLINK)
         caller = self._state.callers.identify(credentials, path := self._new_path(place))
-        if self._state.guard.is_alert:  # the new name would be a way to write it
+        self._state.database_files.admit_path(caller, self._known.path(inode))  # the new name is a way to write it
+        if self._state.guard.is_alert:
             self._state.guard.admit_path(caller, "link", self._known.path(inode))
         self._admit_new_name(credentials, "link", inode)
         now = file_time()

@@ -5,10 +5,13 @@ import itertools
 from collections.abc import Callable
 
 from pgfs.config import MIB, Limits
+from pgfs.model.limits import LAYER
 from pgfs.model.operations import Change, Kind, Operation
 from pgfs.model.progress import Progress
 from pgfs.vfs.block_cache import BlockCache
 from pgfs.vfs.callers import Callers
+from pgfs.vfs.database_files import TOP as DATABASES
+from pgfs.vfs.database_files import DatabaseFiles
 from pgfs.vfs.fsync_errors import FsyncErrors
 from pgfs.vfs.gate import Gate, refusal
 from pgfs.vfs.guard import Guard
@@ -24,6 +27,7 @@ from pgfs.vfs.recovery_log import RecoveryLog, RecoveryTable
 from pgfs.vfs.staleness import Staleness
 from pgfs.vfs.tree_cache import TreeCache
 
+_LAYER = LAYER.encode()
 _ADDING_DATA = frozenset({"create", "mkdir", "mknod", "symlink", "link", "write", "setxattr"})
 _OUTDATED_BY_KERNEL = frozenset({"write", "truncate", "chmod", "chown", "utimes"})
 
@@ -54,6 +58,7 @@ class MountState:
         self.reads = ReadLog(callers, self.known, recovery)
         self.guard = Guard()
         self.read_guard = ReadGuard(self.guard, callers, self.known, self.tree, loader, queue)
+        self.database_files = DatabaseFiles(callers, recovery)
         self.allowance: QuotaAllowance | None = None
         """Only under a quota."""
         self.handles: RecoveryTable[Handle] = recovery.table("files", Handle)
@@ -81,6 +86,8 @@ class MountState:
         kind = operation.kind
         if self.guard.is_alert and not is_owed:
             self.guard.admit(operation)
+        if operation.old_path or operation.path.startswith(_LAYER):
+            self.database_files.admit(operation)
         if self.swapped_databases and kind not in ("close", "flush"):
             self._require_current_database(operation)
         if kind in ("unlink", "rename"):  # or an open file's writes would never become a version
@@ -97,7 +104,8 @@ class MountState:
         self.tree.apply(operation)
         self.content.apply(operation)
         if kind == "unlink":
-            self.guard.count_deletion(operation)
+            if not operation.path.startswith(DATABASES):
+                self.guard.count_deletion(operation)
         elif operation.entries:
             self.read_guard.note(operation)
         if kind not in _OUTDATED_BY_KERNEL:

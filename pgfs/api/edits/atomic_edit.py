@@ -113,7 +113,8 @@ def apply(
     returned: list[protocol.Returned] = []
     if ending := [program for program in report.programs if program.outcome != "forced"]:
         expect = None  # the programs write as they exit, so the preview no longer matches
-    borrow = protocol.Borrow(clear=question if ending else None)
+    source = draft.source if draft.returns_to_source else None
+    borrow = protocol.Borrow(clear=question if ending else None, changed=draft.changed_directories(), source=source)
     with lease_delegation.borrowed(workspace, kind, borrow, returned) as (loan, heartbeat), mentioning(ending):
         if loan.head != tip_of(draft.view) or call(seals.purges(database, branch.workspace_id)) != purges:
             deadline = time.monotonic() + max(_REDRAFT_SECONDS, 3 * seconds)

@@ -16,10 +16,12 @@ from pgfs.api.discovery import Location, tree_path
 from pgfs.api.handle import WorkspaceHandle, find, writing_daemon
 from pgfs.api.mounts import private_mounts
 from pgfs.daemon import mount_table, registry
+from pgfs.daemon.control import protocol
 from pgfs.daemon.control.client import Daemon
 from pgfs.errors import CommandNotExecutableError, CommandNotFoundError, PgfsError
 from pgfs.model import names, paths
 from pgfs.model.branches import Branch
+from pgfs.model.limits import DATABASES
 
 Stream = int | IO[Any] | None
 
@@ -137,6 +139,7 @@ def run_context(
             raise PgfsError(f"{here.top} is not mounted.", f"pgfs mount {quote(str(here.top))}")
         places = dict.fromkeys(places_of_main(workspace.branch) if sandbox else (), "/") | {here.top: here.root}
         daemon = daemon if here.record.writes else None
+        variables |= _database_urls(daemon, here.top if here.root == "/" else here.record.path)
         yield RunContext(workspace.branch, here.directory, [], variables, daemon, place, places, sandbox)
         return
     names.validate(branch, "branch")
@@ -146,7 +149,20 @@ def run_context(
             source = held.enter_context(private_mounts.borrowed(workspace.connection, shown, here.record.options))
         places = dict.fromkeys(places_of_main(shown), "/") | {here.top: here.root}
         binds = [(source / root[1:], top) for top, root in places.items() if not _shows(top, shown)]
-        yield RunContext(shown, here.directory, binds, variables, writing_daemon(shown), place, places, sandbox)
+        variables |= _database_urls(daemon := writing_daemon(shown), source)
+        yield RunContext(shown, here.directory, binds, variables, daemon, place, places, sandbox)
+
+
+def _database_urls(daemon: Daemon | None, top: Path) -> dict[str, str]:
+    """The variable of each of the branch's development databases. A server starts only when a client connects."""
+    if not (daemon and (top / DATABASES[1:]).is_dir()):
+        return {}
+    from pgfs.api.databases import postgres
+    from pgfs.daemon.services.endpoints import Endpoints
+
+    if defined := postgres.defined_in(top):
+        daemon.ask(protocol.OpenDatabases(), type(None))
+    return {each.variable: Endpoints(daemon.record.branch).url(name) for name, each in defined.items()}
 
 
 @contextlib.contextmanager

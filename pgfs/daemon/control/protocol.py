@@ -17,6 +17,7 @@ from pgfs.model.programs import Holder
 from pgfs.model.refs import Ref
 from pgfs.model.sandboxes import CommandSpec
 from pgfs.model.savepoints import SavepointExtras
+from pgfs.model.services import ServiceSpec
 
 VERSION = 2
 """Raise it when a request or its answer changes.
@@ -115,6 +116,10 @@ class Borrow(_Request):
     """The loan is for a purge, so the mount drops all its caches before writes go on."""
     clear: FindPrograms | None = None
     """First stop the programs that this request finds. Services start again after the loan."""
+    changed: list[bytes] = []
+    """Directories that hold all that the edit changes. A service whose data is there is stopped first."""
+    source: Number | None = None
+    """Instead, the version whose tree the edit returns to."""
 
 
 class Forget(Repeatable):
@@ -284,11 +289,43 @@ class Relay(_Request):
     zone: bytes | None
 
 
+class OpenDatabases(Repeatable):
+    """Makes the branch's development databases accept connections."""
+
+    tcp: bool = False
+    keeps_mount: bool = False
+    """A private mount then outlasts its runs."""
+
+
+class StartService(Repeatable):
+    """Starts a service outside the sandbox, unless it runs. Answered by its Birth."""
+
+    spec: ServiceSpec
+
+
+class ListServices(Repeatable):
+    """Answered by the names of the services that run outside the sandbox."""
+
+
+class AdoptBackend(Repeatable):
+    """Attributes what a database's server process commits to that process's client."""
+
+    backend: Pid
+    client: Pid
+
+
+class Descends(Repeatable):
+    """Answered by whether the mount's tree has any of that branch's history."""
+
+    branch: Number
+
+
+DatabaseRequest = OpenDatabases | StartService | ListServices | AdoptBackend | Descends
 SandboxRequest = Launch | Attend | ListProcesses | StopProcesses | Resume
 StepRequest = Hook | Identify | ListStrangers | Begin | Adopt | End | AddEffect | Reload
 Request = (
     Describe | Drain | Borrow | Forget | Save | RollBack | Unmount | ListOpenFiles | ListUsers | FindPrograms
-    | StepRequest | SandboxRequest | Relay | Measure | Probe | CatchUp | ListHoldings | Upgrade
+    | DatabaseRequest | StepRequest | SandboxRequest | Relay | Measure | Probe | CatchUp | ListHoldings | Upgrade
 )  # fmt: skip
 
 
@@ -299,7 +336,7 @@ class Description(msgspec.Struct):
     backlog: Backlog
     tracks_steps: bool = False
     has_sandbox: bool = False
-    """Whether processes are running in its sandbox."""
+    """Whether processes are running in its sandbox, or its databases are in use, so that it must stay mounted."""
     member: str | None = None
     protocol: int = 1
     """The first release does not send this field."""

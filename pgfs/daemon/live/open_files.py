@@ -13,7 +13,7 @@ from pgfs import processes
 from pgfs.daemon.live import procfs
 from pgfs.errors import PgfsError
 from pgfs.model import paths
-from pgfs.model.limits import LAYER
+from pgfs.model.limits import DATABASES, LAYER
 from pgfs.model.programs import OpenFile, Program, Reason
 from pgfs.vfs.filesystem import Filesystem
 from pgfs.vfs.gate import patiently
@@ -64,11 +64,14 @@ class OpenFiles:
         return found
 
     async def listing(self) -> list[OpenFile]:
-        """Leaves out running programs and their libraries, which are many and never block a change."""
+        """Leaves out running programs and their libraries, which are many and never block a change.
+
+        It also leaves out the development databases, whose servers are stopped for a change.
+        """
         found = []
         for handle in [each for each in self._state.handles.values() if not (each.is_cut_off or each.is_executing)]:
             path = await patiently(self._state.known.path, handle.inode)
-            if handle.can_write or not LIBRARY_NAME.search(path):
+            if (handle.can_write or not LIBRARY_NAME.search(path)) and not path.startswith(DATABASES.encode()):
                 found.append(OpenFile(handle.inode, path, handle.caller, handle.can_write, _is_log(handle, path)))
         return found
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 from typing import TypeVar
 
 import trio
@@ -18,9 +19,11 @@ from pgfs.daemon.live.tree_changes import LiveBranch
 from pgfs.daemon.registry import Record
 from pgfs.daemon.sandbox.checkpoint_restore import CheckpointRestore
 from pgfs.daemon.sandbox.manager import Sandbox
+from pgfs.daemon.services.host_services import HostServices
 from pgfs.errors import PgfsError
+from pgfs.history import sandbox_layer
 from pgfs.history.edits import affected_files, rollback
-from pgfs.model import previews
+from pgfs.model import paths, previews
 from pgfs.model.changes import Rollback
 from pgfs.model.edits import Programs
 from pgfs.model.operations import Caller
@@ -43,8 +46,8 @@ class _MustStop(Exception):
     It is then tried again.
     """
 
-    def __init__(self, programs: list[Program]) -> None:
-        self.programs = programs
+    def __init__(self, programs: list[Program], services: set[str]) -> None:
+        self.programs, self.services = programs, services
 
 
 class ProgramGuard:
@@ -55,11 +58,13 @@ class ProgramGuard:
         files: OpenFiles,
         live: LiveBranch,
         sandbox: Sandbox,
+        services: HostServices,
         checkpoints: CheckpointRestore,
         database: Database,
         has_company: Callable[[], bool],
     ) -> None:
         self._record, self._state, self._files, self._live = record, state, files, live
+        self._services = services
         self._sandbox, self._checkpoints, self._database, self._has_company = (
             sandbox,
             checkpoints,
@@ -107,33 +112,53 @@ class ProgramGuard:
                 found += await self._mounts_in_the_way_of(plan, programs)
                 if error := refusal("rollback", found, programs != "refuse"):
                     raise error
-                if any(program.outcome != "forced" for program in found):
-                    raise _MustStop(found)
+                services = await self._services_between(tip_of(plan.old), tip_of(plan.new)) if may_stop else set()
+                if services or any(program.outcome != "forced" for program in found):
+                    raise _MustStop(found, services)
                 forced.extend(found)
 
             report = await self._checkpoints.roll_back(order, lambda: self._live.roll_back(order, vet, owner))
             return replace(report, programs=forced) if forced else report
 
-        try:
-            return await attempt(order, programs, True)
-        except _MustStop as must:
-            stopped = must.programs
-        # Programs write as they exit, so the tree is no longer the one that was previewed.
-        seen = previews.reviewed(order.expect)
-        expect = seen.waiving(written_on_exit(stopped, await self.open_files())).expect if seen else None
-        async with self._stopped(stopped, []):
-            with mentioning(stopped):
-                return replace(await attempt(replace(order, expect=expect), programs, False), programs=stopped)
+        async with self._services.changing():
+            try:
+                return await attempt(order, programs, True)
+            except _MustStop as must:
+                stopped, services = must.programs, must.services
+            # Programs write as they exit, so the tree is no longer the one that was previewed.
+            seen, running = previews.reviewed(order.expect), self._services.running
+            data = [paths.spelled(path) for name in services & running.keys() for path in running[name].spec.data]
+            expect = seen.waiving((*written_on_exit(stopped, await self.open_files()), *data)).expect if seen else None
+            await self._services.stop(lambda spec: spec.name in services)
+            async with self._stopped(stopped, []):
+                with mentioning(stopped):
+                    return replace(await attempt(replace(order, expect=expect), programs, False), programs=stopped)
 
     @contextlib.asynccontextmanager
-    async def cleared(self, request: protocol.FindPrograms | None) -> AsyncIterator[list[str]]:
-        """Stops the programs that the request finds.
+    async def cleared(self, request: protocol.Borrow) -> AsyncIterator[list[str]]:
+        """Stops the programs and the services that are in the way of an edit.
 
         Yields a list that afterwards names each service that did not restart.
         """
         problems: list[str] = []
-        async with self._stopped(await self.find(request) if request else [], problems):
-            yield problems
+        async with self._services.changing():
+            services = self._services.overlapping([b""] if request.purges else request.changed)
+            if request.source and self._services.running:
+                await self._live.drain()
+                services |= await self._services_between(self._state.queue.readable, request.source)
+            await self._services.stop(lambda spec: spec.name in services)
+            async with self._stopped(await self.find(request.clear) if request.clear else [], problems):
+                yield problems
+
+    async def _services_between(self, one: int, other: int) -> set[str]:
+        """The running services whose data may differ between two versions."""
+        differs = partial(sandbox_layer.may_differ, self._database, self._record.branch.workspace_id, one, other)
+        return {
+            name
+            for name, service in list(self._services.running.items())
+            for path in service.spec.data
+            if await self._live.query(partial(differs, paths.as_text(path)))
+        }
 
     async def _in_the_way_of(
         self, plan: rollback.RollbackPlan, order: rollback.RollbackRequest, programs: Programs

@@ -60,8 +60,9 @@ class MountKind:
         """Waits for the command that is changing the tree, if any, and keeps the next one waiting."""
         return contextlib.nullcontext()
 
-    async def prepare_unmount(self) -> None:
-        """Before an unmount without --force. Raises if that would cut off a process or leave work uncommitted."""
+    def unmounting(self) -> AbstractAsyncContextManager[None]:
+        """Around an unmount without --force. Raises if that would cut off a process or leave work uncommitted."""
+        return contextlib.nullcontext()
 
     async def end_sandbox(self) -> None:
         """Before a forced stop."""

@@ -250,8 +250,7 @@ class Mount:
         if force:
             await self._stop()
         else:
-            await self._kind.prepare_unmount()
-            async with self.core.watchers.turn:
+            async with self._kind.unmounting(), self.core.watchers.turn:
                 await trio.to_thread.run_sync(mount_table.unmount, self._record.path)
             # Another mount namespace, or a bind mount, can keep the connection alive.
             with trio.move_on_after(_UNMOUNTING_SECONDS):

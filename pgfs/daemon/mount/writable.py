@@ -22,6 +22,8 @@ from pgfs.daemon.mount.requests import await_takeover
 from pgfs.daemon.mount.writable_requests import WritableRequests
 from pgfs.daemon.sandbox.checkpoint_restore import CheckpointRestore
 from pgfs.daemon.sandbox.manager import Sandbox
+from pgfs.daemon.services.database_service import DatabaseService
+from pgfs.daemon.services.host_services import HostServices
 from pgfs.daemon.space.gc_schedule import GcSchedule
 from pgfs.daemon.steps.step_service import StepService
 from pgfs.errors import PgfsError, UnavailableError
@@ -68,9 +70,12 @@ class WritableMount(BranchMount):
             core.past.commands.waiting,
         )  # fmt: skip
         checkpoints = self._checkpoints = CheckpointRestore(record, sandbox, live, queries)
+        services = self._services = HostServices(core)
+        self._databases = DatabaseService(core, services)
         programs = ProgramGuard(
-            record, state, core.files, live, sandbox, checkpoints, database, lambda: self._lease_loop.seen.has_company
-        )
+            record, state, core.files, live, sandbox, services, checkpoints, database,
+            lambda: self._lease_loop.seen.has_company,
+        )  # fmt: skip
         self._requests = WritableRequests(
             core, live, steps, sandbox, checkpoints, programs, purges, self._gc_schedule, self._update_siblings,
             super().answer,
@@ -96,7 +101,7 @@ class WritableMount(BranchMount):
 
     @property
     def has_sandbox(self) -> bool:
-        return bool(self._sandbox.instance)
+        return bool(self._sandbox.instance) or self._databases.keeps_mount
 
     def measure(self) -> Measurements:
         measured, progress = super().measure(), self._core.state.queue.progress
@@ -105,6 +110,10 @@ class WritableMount(BranchMount):
         return measured
 
     async def answer(self, request: protocol.Request, client: Client) -> object:
+        if isinstance(request, protocol.DatabaseRequest):
+            return await self._databases.answer(request)
+        if isinstance(request, protocol.StopProcesses) and request.everything:
+            await self._databases.stop_servers()
         return await self._requests.answer(request, client)
 
     def start(self) -> None:
@@ -116,13 +125,16 @@ class WritableMount(BranchMount):
         self._steps.start()
         background.start_soon(self._gc_schedule.run)
         self._sandbox.start()
+        self._services.start_watching()
+        background.start_soon(self._databases.resume)
 
     @contextlib.asynccontextmanager
     async def between_changes(self) -> AsyncIterator[None]:
         async with self._sandbox.taking_turn(), self._live.taking_turn():
             yield
 
-    async def prepare_unmount(self) -> None:
+    @contextlib.asynccontextmanager
+    async def unmounting(self) -> AsyncIterator[None]:
         async with self._sandbox.taking_turn():
             running = [process for process in await self._sandbox.processes() if process.pid]
         if running:
@@ -130,13 +142,17 @@ class WritableMount(BranchMount):
                 f"{self._core.record.path} is in use by its sandbox, where {running[0].command[:80]} is running.",
                 "end its processes with pgfs stop --all, or cut them off with pgfs unmount --force",
             )
-        try:
-            await self._live.drain()
-        except UnavailableError as error:
-            raise UnavailableError(error.cause, "pgfs unmount --force keeps the queue for the next mount") from None
+        async with self._services.changing():
+            await self._services.stop(lambda spec: spec.is_database)
+            try:
+                await self._live.drain()
+            except UnavailableError as error:
+                raise UnavailableError(error.cause, "pgfs unmount --force keeps the queue for the next mount") from None
+            yield
 
     async def end_sandbox(self) -> None:
         await self._sandbox.close_instance()
+        await self._databases.stop_servers()
 
     async def write_back(self) -> None:
         async with self._live.taking_turn():
@@ -144,6 +160,7 @@ class WritableMount(BranchMount):
 
     async def _end_membership(self) -> None:
         await self._steps.reads.store_briefly()
+        self._services.kill_all()
         await self._commits.finish()
 
     def _reload_policy(self) -> None:

@@ -89,7 +89,7 @@ class WritableRequests:
 
     async def _lend(self, request: protocol.Borrow, client: Client) -> protocol.Returned:
         queue = self._core.state.queue
-        async with self._programs.cleared(request.clear) as problems:
+        async with self._programs.cleared(request) as problems:
             before = queue.head
             holders = await self._live.lend(client, self._core.background, self._purges if request.purges else None)
             await self._checkpoints.follow_edit(before, queue.head, request.purges)

@@ -28,6 +28,7 @@ _MAKING: dict[int, Kind] = {stat.S_IFREG: "create", stat.S_IFDIR: "mkdir", stat.
 _DIRECTORY_SIZE = 4096
 _FEWEST_NUMBERS = 64
 _MOST_FOLLOWED = 100_000
+_COARSE_DEPTH = 3
 
 
 class DraftEntry(NamedTuple):
@@ -286,6 +287,11 @@ class Draft:
             op.states = tuple((inode, waiting.pop(inode, state)) for inode, state in op.states)
         if waiting:
             self.operations[-1].states += tuple(waiting.items())
+
+    def changed_directories(self) -> list[bytes]:
+        """A few paths at or below which all changes lie."""
+        changed = {path for op in self.operations for path in (op.path, op.old_path) if path}
+        return paths.topmost({b"/".join(path.split(b"/", _COARSE_DEPTH + 1)[: _COARSE_DEPTH + 1]) for path in changed})
 
     def has_made(self, inode: int) -> bool:
         return inode in self._made

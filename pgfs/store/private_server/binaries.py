@@ -25,7 +25,7 @@ INSTALL_HINT = (
 )
 
 
-def find(major: int | None = None) -> tuple[Path, int]:
+def find(major: int | None = None, user: str = "The private server's data") -> tuple[Path, int]:
     """Returns the directory that has `postgres` and `initdb` of that major version, and the version.
 
     Without `major`, it returns the newest version, and looks only in PGFS_PG_BIN if that is set. With `major`, it tries
@@ -39,7 +39,7 @@ def find(major: int | None = None) -> tuple[Path, int]:
     for found in _installed([*_chosen(), *_remembered(major), *_usual()]):
         if found[1] == major:
             return found
-    raise PgfsError(f"The private server's data needs PostgreSQL {major}, which is not installed.", _remedy(major))
+    raise PgfsError(f"{user} needs PostgreSQL {major}, which is not installed.", _remedy(major))
 
 
 def remember(directory: Path, major: int) -> None:

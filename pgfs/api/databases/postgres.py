@@ -1,0 +1,157 @@
+"""Makes a development database's data directory, and starts its server. The proxy imports this, so keep it light."""
+
+import functools
+import os
+import signal
+import socket
+import struct
+import subprocess
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from pgfs import processes
+from pgfs.daemon.control import protocol
+from pgfs.daemon.control.client import Daemon
+from pgfs.daemon.services.endpoints import PORT, Endpoints
+from pgfs.errors import PgfsError, UnavailableError
+from pgfs.model import databases
+from pgfs.model.databases import ADMINISTRATOR, DATA, DEFINITION, Definition
+from pgfs.model.limits import DATABASES
+from pgfs.model.services import ServiceSpec
+from pgfs.processes import Birth
+from pgfs.store.private_server import binaries
+from pgfs.util.decoding import UNREADABLE
+
+_START_SECONDS = 300
+_INITDB = ("--no-sync", "--encoding=UTF8", "--locale=C.UTF-8", f"--username={ADMINISTRATOR}", "--auth-local=trust",
+           "--auth-host=reject", "--wal-segsize=4", "--no-instructions")  # fmt: skip
+_SETTINGS = """
+# pgfs's defaults. ALTER SYSTEM overrides them.
+wal_level = minimal                 # a bulk load is then stored once, and an idle server writes nothing
+max_wal_senders = 0
+max_wal_size = 128MB                # bounds the recovery after a rollback or a fork
+wal_init_zero = off
+wal_recycle = off
+recovery_init_sync_method = syncfs  # the mount has nothing unsynced to find
+checkpoint_warning = 0
+log_checkpoints = off
+dynamic_shared_memory_type = sysv
+"""
+# The pid file may be that of the server from which the tree was forked. The lock is what keeps out a second server.
+_LAUNCH = 'exec 9>"$1" && flock -w 5 9 && rm -f "$2/postmaster.pid" && shift 2 && exec "$@"'
+
+
+def defined_in(top: Path) -> dict[str, Definition]:
+    """The databases of a mounted tree, by name."""
+    found = {}
+    try:
+        for name in sorted(os.listdir(top / DATABASES[1:])):
+            found[name] = decoded(name, (top / DATABASES[1:] / name / DEFINITION).read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    return found
+
+
+def decoded(name: str, content: bytes) -> Definition:
+    try:
+        return msgspec.json.decode(content, type=Definition)
+    except UNREADABLE as error:
+        raise PgfsError(f"The definition of database {name} is damaged: {error}.", f"pgfs db remove {name}") from None
+
+
+@functools.cache
+def programs(major: int | None = None) -> tuple[Path, int]:
+    return binaries.find(major, "The database")
+
+
+def initialise(data: Path, name: str) -> int:
+    """Makes a cluster with a role and a database of that name. Returns its major version."""
+    directory, major = programs()
+    _run([directory / "initdb", *_INITDB, "-D", data])
+    with (data / "postgresql.conf").open("a") as settings:
+        settings.write(_SETTINGS)
+    statements = f'create role "{name}" login superuser\ncreate database "{name}" owner "{name}" strategy file_copy\n'
+    _run([directory / "postgres", "--single", "-F", "-c", "exit_on_error=on", "-D", data, "postgres"], statements)
+    return major
+
+
+def service_name(name: str) -> str:
+    return f"db.{name}"
+
+
+def start(daemon: Daemon, name: str, definition: Definition) -> Path:
+    """Starts the server unless it runs, and waits until it is ready. Returns the directory of its socket."""
+    host, deadline = Endpoints(daemon.record.branch).server_host(name), time.monotonic() + _START_SECONDS
+    host.mkdir(mode=0o700, exist_ok=True)
+    place = databases.directory_of(name)
+    data = daemon.record.path / place[1:] / DATA
+    command: list[str | Path] = ["sh", "-c", _LAUNCH, "sh", host / "server.lock", data]
+    command += _unprivileged([programs(definition.postgresql)[0] / "postgres", "-D", data, "-k", host, "-p", str(PORT)])
+    command += ["-c", "listen_addresses=", "-c", "restart_after_crash=off"]
+    spec = ServiceSpec(
+        service_name(name), list(map(os.fsencode, command)), _environment(), [place.encode()], signal.SIGINT, True
+    )
+    for _ in range(3):  # a rollback may stop it while it starts
+        birth = daemon.ask(protocol.StartService(spec), tuple[int, int])
+        while processes.is_alive(birth) and time.monotonic() < deadline:
+            if _is_ready(data, host, birth):
+                return host
+            time.sleep(0.004)
+    log = daemon.record.directory / "services" / f"{spec.name}.log"
+    raise UnavailableError(f"Database {name} did not start{_cause(log.read_text(errors='replace'))}.", f"read {log}")
+
+
+def execute(host: Path, statement: str) -> None:
+    """Runs one of pgfs's own statements, which returns nothing."""
+    options = f"user\0{ADMINISTRATOR}\0database\0postgres\0\0".encode()
+    query = statement.encode() + b"\0"
+    with socket.socket(socket.AF_UNIX) as server, server.makefile("rb") as replies:
+        server.connect(str(host / f".s.PGSQL.{PORT}"))
+        server.sendall(struct.pack("!ihh", len(options) + 8, 3, 0) + options)
+        server.sendall(b"Q" + struct.pack("!i", len(query) + 4) + query + b"X\0\0\0\4")
+        while header := replies.read(5):
+            body = replies.read(int.from_bytes(header[1:]) - 4)
+            if header.startswith(b"E"):
+                message = next(field[1:] for field in body.split(b"\0") if field.startswith(b"M"))
+                raise PgfsError(f"The database refused a statement: {message.decode(errors='replace')}.", "try again")
+
+
+def _is_ready(data: Path, host: Path, birth: Birth) -> bool:
+    """Line 8 of the pid file says so."""
+    try:
+        lines = (data / "postmaster.pid").read_text().splitlines()
+    except OSError:
+        return False
+    return lines[:1] == [str(birth[1])] and [line.strip() for line in lines[7:8]] == ["ready"] and host.is_dir()
+
+
+def _unprivileged(command: Sequence[str | Path]) -> list[str | Path]:
+    """PostgreSQL refuses to run as root, and another account could not enter root's mount."""
+    return [*["unshare", "--map-user=1", "--map-group=1", "--"] * (os.geteuid() == 0), *command]
+
+
+def _environment() -> dict[str, str]:
+    return {"PATH": os.defpath} | {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "TZ") if name in os.environ}
+
+
+def _run(command: Sequence[str | Path], given: str = "") -> None:
+    done = subprocess.run(
+        _unprivileged(command),
+        input=given,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        env=_environment(),
+        cwd="/",
+    )
+    if done.returncode:
+        raise PgfsError(f"PostgreSQL could not create the database{_cause(done.stderr)}.", "pgfs doctor")
+
+
+def _cause(log: str) -> str:
+    marks = ("FATAL:", "PANIC:", "error:", "unshare:")
+    causes = [line.partition(mark)[2] for line in log.splitlines()[-20:] for mark in marks if mark in line]
+    return f": {causes[-1].strip().rstrip('.')}" if causes else ""

@@ -1,0 +1,63 @@
+"""Development databases: how a tree defines one, and the reports on them. docs/guides/databases.md explains them."""
+
+import re
+
+import msgspec
+
+from pgfs.errors import UsageError
+from pgfs.model.limits import DATABASES
+
+DEFAULT_VARIABLE = "DATABASE_URL"
+DEFINITION, DATA = "database.json", "data"
+"""The names in a database's directory."""
+ADMINISTRATOR = "postgres"
+"""The role for pgfs's own statements. Clients have a role that is named after the database."""
+SERVER_ACTOR = "pgfs"
+"""The actor of a server's housekeeping. What a client changes is logged under the client's actor and step."""
+
+_NAME, _VARIABLE = re.compile(r"[a-z][a-z0-9_-]{0,29}"), re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_TAKEN = re.compile(r"postgres|template[01]|public|none|pg_.*")
+
+
+class Definition(msgspec.Struct, frozen=True):
+    """The content of database.json."""
+
+    variable: str
+    """The variable that holds its URL."""
+    postgresql: int
+    """The major version that its data needs."""
+
+
+class DevelopmentDatabase(msgspec.Struct, frozen=True):
+    name: str
+    variable: str
+    postgresql: int
+    running: bool = False
+    version: str | None = None
+    """After a creation or a removal, the version that `undo` takes."""
+    dry_run: bool = False
+
+
+def directory_of(name: str) -> str:
+    """From the tree's root."""
+    return f"{DATABASES}/{name}"
+
+
+def name_in(path: bytes) -> str | None:
+    """The database that a path belongs to."""
+    top = DATABASES.encode() + b"/"
+    return path[len(top) :].partition(b"/")[0].decode(errors="replace") if path.startswith(top) else None
+
+
+def validate_name(name: str) -> None:
+    if not _NAME.fullmatch(name):
+        rule = "has up to 30 lower-case letters, digits, - and _, and begins with a letter"
+        raise UsageError(f"{name!r} cannot name a database: a name {rule}.", "use one such as shop")
+    if _TAKEN.fullmatch(name):
+        raise UsageError(f"PostgreSQL keeps the name {name} for itself.", "use one such as shop")
+
+
+def validate_variable(variable: str) -> None:
+    if not _VARIABLE.fullmatch(variable):
+        # It may be a URL with a password, as from $DATABASE_URL, so it is not repeated.
+        raise UsageError("That is not the name of a variable.", f"give a name such as {DEFAULT_VARIABLE}, without a $")

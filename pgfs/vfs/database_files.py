@@ -1,0 +1,60 @@
+"""The files of development databases: only their servers may change them, and a change counts as its client's."""
+
+import errno
+import os
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from pgfs import processes
+from pgfs.model.databases import SERVER_ACTOR
+from pgfs.model.limits import DATABASES, LAYER
+from pgfs.model.operations import Caller, Operation
+from pgfs.vfs.callers import Callers
+from pgfs.vfs.gate import refusal
+from pgfs.vfs.handles import Handle
+from pgfs.vfs.recovery_log import RecoveryLog, RecoveryTable
+
+TOP = DATABASES.encode()
+_LAYER, _BELOW = LAYER.encode(), TOP + b"/"
+
+
+class _Client(NamedTuple):
+    pid: int
+    uid: int = os.geteuid()
+    gid: int = 0
+    umask: int = 0
+
+
+class DatabaseFiles:
+    def __init__(self, callers: Callers, recovery: RecoveryLog) -> None:
+        self._callers = callers
+        self.backends: RecoveryTable[tuple[int, Caller]] = recovery.table("backends", tuple[int, Caller])
+        """For each server process that has a client, the client's pid, and who it was when it connected."""
+
+    async def adopt(self, backend: int, client: int) -> None:
+        caller = (await self._callers.inspect(client, os.geteuid(), b"")).caller_of_write(client, b"")
+        for ended in [pid for pid in self.backends if not processes.find(pid)]:
+            self.backends.remove(ended)
+        self.backends.put(backend, (client, caller))
+
+    def writer(self, handle: Handle, path: bytes) -> Caller:
+        """A backend writes the log when its client commits. It writes other files whenever it needs room."""
+        if not ((found := self.backends.get(handle.thread)) and path.startswith(_BELOW) and b"/pg_wal/" in path):
+            return handle.caller
+        now = self._callers.identify(_Client(found[0]), b"")
+        caller = now if now.pid == found[0] else found[1]
+        return replace(caller, process=handle.caller.process)
+
+    def admit(self, operation: Operation) -> None:
+        """Writes through a handle are not checked again: the check was made when it was opened."""
+        if operation.kind not in ("write", "close", "flush"):
+            for path in filter(None, (operation.path, operation.old_path)):
+                if path == _LAYER and operation.kind in ("rename", "exchange", "symlink"):
+                    raise refusal(errno.EACCES)
+                self.admit_path(operation.caller, path)
+
+    def admit_path(self, caller: Caller, path: bytes) -> None:
+        """A server obeys its settings and runs outside the sandbox, so changing its files would be a way out."""
+        if (path == TOP or path.startswith(_BELOW)) and caller.actor != SERVER_ACTOR:
+            raise refusal(errno.EACCES)
