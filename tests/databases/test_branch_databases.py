@@ -16,8 +16,8 @@ def test_the_url_outlasts_a_rollback_a_takeover_and_a_remount(shop, mount):
     assert (shop.items(), os.listdir(mount)) == ("apple", [])
 
     started = shop.sql("select pg_postmaster_start_time()")
-    os.kill(mount.pid, signal.SIGKILL)
-    wait_until(lambda: mount.pid != mount.find_daemon() or mount.run("status", status=None).returncode == 0)
+    os.kill(killed := mount.pid, signal.SIGKILL)
+    wait_until(lambda: mount.find_daemon() not in (None, killed))
     shop.sql("insert into item values ('plum')")
     assert shop.sql("select pg_postmaster_start_time()") == started
 
