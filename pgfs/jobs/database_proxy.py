@@ -14,11 +14,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from pgfs.api.databases import clients, postgres
 from pgfs.daemon import registry
 from pgfs.daemon.control import protocol
 from pgfs.daemon.control.client import Daemon, NotRunning
 from pgfs.daemon.registry import Record
+from pgfs.daemon.services import clients, postgres
 from pgfs.daemon.services.endpoints import EXACT_PORT, PORT
 from pgfs.errors import PgfsError, UsageError
 

@@ -45,7 +45,12 @@ def test_a_commit_is_its_clients_and_only_the_server_changes_the_files(shop, mou
         "select distinct actor, step from pgfs.operations where workspace = :ws and step is not null and path ~ 'layer'"
     )
     assert writers == [{"actor": "agent", "step": 1}]
-    for attempt in ("echo >> $D/data/postgresql.conf", "rm $D/database.json", "mv .pgfs-layer x", "ln $D/database.json x"):
+    for attempt in (
+        "echo >> $D/data/postgresql.conf",
+        "rm $D/database.json",
+        "mv .pgfs-layer x",
+        "ln $D/database.json x",
+    ):
         assert "Permission denied" in mount.sh(f"D=.pgfs-layer/db/shop; {{ {attempt}; }} 2>&1 || true"), attempt
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import msgspec
 
 from pgfs.api import policy_checks
-from pgfs.api.databases import postgres
 from pgfs.api.edits import atomic_edit
 from pgfs.api.handle import WorkspaceHandle, writing_daemon
 from pgfs.api.history import History
@@ -15,6 +14,7 @@ from pgfs.api.limits.disk_limit import DiskLimit
 from pgfs.api.limits.ingestion import ingest_for
 from pgfs.api.mounts import private_mounts
 from pgfs.daemon.control import protocol
+from pgfs.daemon.services import postgres
 from pgfs.daemon.services.endpoints import Endpoints
 from pgfs.errors import PgfsError, UsageError
 from pgfs.history.edits.draft import Draft

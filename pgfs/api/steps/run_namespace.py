@@ -157,7 +157,7 @@ def _database_urls(daemon: Daemon | None, top: Path) -> dict[str, str]:
     """The variable of each of the branch's development databases. A server starts only when a client connects."""
     if not (daemon and (top / DATABASES[1:]).is_dir()):
         return {}
-    from pgfs.api.databases import postgres
+    from pgfs.daemon.services import postgres
     from pgfs.daemon.services.endpoints import Endpoints
 
     if defined := postgres.defined_in(top):

@@ -9,11 +9,11 @@ from pgfs.model.versions import spell
 @click.group(cls=Group)
 @place_options
 def db() -> None:
-    """Keep a development database that goes back, and forks, with the files.
+    """Keep a database that goes back, and forks, with the files.
 
     Examples:
         pgfs db create shop
-        pgfs run -- alembic upgrade head
+        pgfs db url shop
     """
 
 
