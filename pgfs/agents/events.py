@@ -130,8 +130,11 @@ def context(event: HookEvent, text: str) -> str:
 
 def _sender(given: dict[str, Any], agent: str) -> Vendor:
     """Cursor and Copilot also run the hooks in Claude Code's settings."""
-    guests = (vendor for vendor in VENDORS if agent == "claude" and vendor.recognised_by in given)
-    return next(guests, BY_NAME[agent])
+    host, name = BY_NAME[agent], _text(given, "hook_event_name")
+    for guest in (vendor for vendor in VENDORS if agent == "claude" and vendor.recognised_by):
+        if guest.recognised_by in given or (name in guest.events and name not in host.events):
+            return guest
+    return host
 
 
 def _directory(given: dict[str, Any]) -> str | None:

@@ -169,3 +169,11 @@ def test_a_task_that_is_cut_short_and_a_bare_shell_get_savepoints(agents, public
 def test_tools_get_the_names_and_paths_that_rules_match(agent, tool, arguments, parsed):
     event = events.parse(json.dumps({"tool_name": tool, "tool_input": arguments}).encode(), agent)
     assert (event.tool, event.files) == parsed
+
+
+def test_only_claude_codes_hooks_have_guests():
+    def sender(agent, **fields):
+        return events.parse(json.dumps({"hook_event_name": "PreToolUse"} | fields).encode(), agent).agent
+
+    assert [sender("claude"), sender("claude", hook_event_name="preToolUse")] == ["claude", "cursor"]
+    assert [sender(agent, timestamp="now") for agent in ("claude", "gemini")] == ["copilot", "gemini"]

@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import subprocess
 
 import pytest
 
@@ -44,13 +45,6 @@ def outcomes(public):
 
 def after_task(public):
     return [savepoint.message for savepoint in public.savepoints() if savepoint.message.startswith("after a task")]
-
-
-def without_session_end(file):
-    """So that another event must end the task, as in a session that stays open."""
-    settings = json.loads(file.read_text())
-    del settings["hooks"]["SessionEnd"]
-    file.write_text(json.dumps(settings))
 
 
 @pytest.mark.parametrize(
@@ -105,11 +99,27 @@ def test_status_knows_where_the_projects_hooks_are_missed_and_the_users_are_not(
 @each_agent
 def test_a_task_that_ends_in_an_api_error_gets_its_savepoint(public, driver, name):
     agent = driver(name, name)
-    if name == "claude":
-        without_session_end(agent.home / ".claude/settings.json")
     agent.ask("Do the work", agent.shell("touch a"), API_ERROR, fails=True)
-    wait_until(lambda: after_task(public))  # an agent may exit before this hook has
     assert (outcomes(public), after_task(public)) == ([("done", 0, 1)], ["after a task: Do the work"])
+
+
+def test_claude_code_reports_an_api_error_while_its_session_goes_on(public, driver):
+    agent = driver("claude", "claude")
+    options = ["--input-format", "stream-json", "--output-format", "stream-json", "--verbose"]
+    with agent.start("", agent.shell("touch a"), API_ERROR, options=options, stdin=subprocess.PIPE) as process:
+        prompt = {"type": "user", "message": {"role": "user", "content": "Do the work"}}
+        print(json.dumps(prompt), file=process.stdin, flush=True)
+        assert wait_until(lambda: after_task(public), 60) == ["after a task: Do the work"]
+        assert process.poll() is None
+        process.communicate(timeout=60)
+
+
+@each_agent
+def test_a_call_waits_for_approval_longer_than_the_agents_usual_timeout(mount, public, driver, name):
+    agent = driver(name, name)
+    public.set_policy('approval_timeout = "65s"\n[[rule]]\ncommand = "touch launched"\nrisk = "critical"')
+    assert "nobody approved it" in agent.ask("Launch", agent.shell("touch launched"))
+    assert not (mount / "launched").exists()
 
 
 @each_agent
@@ -143,7 +153,9 @@ def test_what_codex_types_into_a_shell_can_be_rolled_back(mount, public, driver)
 
 def test_an_interrupt_ends_codexs_task(mount, public, driver):
     agent = driver("codex", "codex")
-    without_session_end(agent.home / ".codex/hooks.json")
+    settings = json.loads((file := agent.home / ".codex/hooks.json").read_text())
+    del settings["hooks"]["SessionEnd"]  # which a session that stays open would not send
+    file.write_text(json.dumps(settings))
     call = "exec_command", {"cmd": "touch begun; sleep 60", "yield_time_ms": 30000}
     with agent.start("Do the work", call) as process:
         wait_until((mount / "begun").exists, 60)

@@ -35,11 +35,11 @@ class Driver:
         options = {"cwd": self.mount, "env": self.environment, "capture_output": True, "text": True, "timeout": 60}
         return subprocess.run(["pgfs", *arguments], check=True, **options).stdout
 
-    def start(self, prompt, *calls, directory="", session=None, options=(), wrapper=()):
+    def start(self, prompt, *calls, directory="", session=None, options=(), wrapper=(), stdin=subprocess.DEVNULL):
         self.model.script[:], self.model.requests[:] = calls, []
         return subprocess.Popen(
             [*wrapper, self.name, *self.arguments(prompt, session), *options], cwd=self.mount / directory,
-            env=self.environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True,
+            env=self.environment, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True,
         )  # fmt: skip
 
     def ask(self, prompt, *calls, fails=False, **options):
