@@ -68,7 +68,7 @@ class OversizedError(UnreadableError):
         super().__init__(excess, "make it smaller, or split it into several")
 
 
-def parse(raw: bytes, agent: str, whole: bool = False) -> HookEvent:
+def parse(raw: bytes, agent: str = "claude", whole: bool = False) -> HookEvent:
     """`agent` is the one that the hook was installed for."""
     try:
         given = loose_json.parse(raw.decode("utf-8-sig", "replace"), whole)

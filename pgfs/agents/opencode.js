@@ -54,8 +54,7 @@ export const Pgfs = async ({ directory }) => {
       const model = message.model?.modelID;
       const { additionalContext: text } = await send("UserPromptSubmit", sessionID, { prompt, model });
       const last = parts.at(-1);
-      // The user's plugin and the project's may both be loaded, and get the same note.
-      if (!text || !last || last.text === text) return;
+      if (!text || !last) return;
       const id = `${last.id}0`; // parts are ordered by their ids
       parts.push({ id, sessionID, messageID: message.id, type: "text", synthetic: true, text });
     },
@@ -80,11 +79,8 @@ export const Pgfs = async ({ directory }) => {
       const tool_response = { stdout, exit_code: exit, interrupted: exit === null, agentId: sessionId };
       const { additionalContext: text } = await send("PostToolUse", sessionID, { ...call, tool_response });
       if (!text || !result) return;
-      if (Array.isArray(result.content)) {
-        if (result.content.at(-1)?.text !== text) result.content.push({ type: "text", text }); // of an MCP tool
-      } else if (!result.output?.endsWith(text)) {
-        result.output += `\n\n${text}`;
-      }
+      if (Array.isArray(result.content)) result.content.push({ type: "text", text }); // of an MCP tool
+      else result.output += `\n\n${text}`;
     },
 
     async event({ event: { type, properties } }) {

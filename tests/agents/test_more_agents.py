@@ -34,15 +34,16 @@ def commands(agent, event, mount, project=False):
 
 
 def answer(host, commands, event, **variables):
-    """Runs the hooks one after the other, away from the project, and returns the answer on which they agree."""
-    answers = set()
+    """Runs the hooks one after the other, away from the project. They agree on a denial, and only one gives a note."""
+    answers = []
     for command in commands:
         order = {"run": ["bash", "-c", f"{command}; exit"], "input": json.dumps(event), "env": variables, "cwd": "/"}
         status, printed, errors = host.order(**order).result(60)
         assert (status, errors) == (0, "")
-        answers.add(printed.strip() or "{}")
-    (only,) = answers or ["{}"]
-    return json.loads(only)
+        answers.append(json.loads(printed or "{}"))
+    first, *others = answers or [{}]
+    assert others == [{} if NOTE in str(first) else first] * len(others)
+    return first
 
 
 def run(host, command):

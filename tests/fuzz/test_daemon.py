@@ -61,6 +61,8 @@ EVENTS = [
         ("PostToolUse", CALL | {"tool_response": {"stdout": "hi", "stderr": "", "exit_code": 0, "agentId": "a"}}),
         ("AfterTool", CALL | {"tool_response": {"llmContent": "Exit Code: 1\nProcess Group PGID: 1"}}),
         ("PostToolUseFailure", CALL | {"error": "Exit code 2\nno", "is_interrupt": False}),
+        ("postToolUse", CALL | {"conversation_id": "s", "workspace_roots": ["."], "tool_output": '{"exitCode": 1}'}),
+        ("PostToolUse", CALL | {"timestamp": "t", "tool_result": {"result_type": "failure", "text_result_for_llm": 1}}),
         ("PostToolBatch", {"tool_calls": [{"tool_use_id": "c1"}]}),
     ]
 ]  # fmt: skip

@@ -117,7 +117,18 @@ class HookEvents:
         subject = (*turn, _call_id(event), event.timestamp) if event.kind in ("before", "after") else turn
         if event.kind == "before":  # after a tool call, an identical prompt or stop is a new event
             self._duplicates.forget(turn)
-        return await self._duplicates.once(subject, received.checksum, lambda: self._act(request, received, client))
+        note = ""
+
+        async def act() -> str:
+            """A duplicate shares a denial but not a note, which the model would read twice."""
+            nonlocal note
+            try:
+                note = await self._act(request, received, client)
+            except RefusedError as error:
+                return events.denial(event.agent, hinted(error.cause, error.hint))
+            return ""
+
+        return await self._duplicates.once(subject, received.checksum, act) or note
 
     async def _fails_closed(self) -> bool:
         with suppress(UnavailableError):
@@ -125,6 +136,7 @@ class HookEvents:
         return self._guard_service.policy.fail_closed
 
     async def _act(self, request: protocol.Hook, received: _ReceivedEvent, client: Client) -> str:
+        """Returns any note for the model. Raises RefusedError to deny a call."""
         event, host = (
             received.event,
             self._attribution.host(received.lineage, sessions.named_actor(received.environment)),
@@ -135,10 +147,7 @@ class HookEvents:
         self._running.saved.note_host(host)
         step = None
         if event.kind == "before" and not self._is_judged_already(request):
-            try:
-                step = await self._begin(received, host, session, client)
-            except RefusedError as error:
-                return events.denial(event.agent, hinted(error.cause, error.hint))
+            step = await self._begin(received, host, session, client)
         elif event.kind == "after":
             await self._end(host, event)
         elif event.kind == "batch":
