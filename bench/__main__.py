@@ -22,7 +22,7 @@ from pgfs.store.locks import try_lock
 PARTS = (
     "everyday", "programs", "savepoints", "aging", "latency", "memory", "idle", "fairness", "scale", "forks",
     "cost", "queries", "thinning", "search", "history", "agents", "sandbox", "sharing", "fleet", "console", "commands",
-    "git", "datasets", "unmounted",
+    "git", "datasets", "unmounted", "reads",
 )  # fmt: skip
 _PART_SECONDS = 3600
 _MARK = "pgfs-bench"
@@ -42,8 +42,8 @@ def parse() -> argparse.Namespace:
         parser.error(f"there is no part called {min(unknown)}; choose from {', '.join(PARTS)}")
     if not 0 < arguments.scale <= 1 or arguments.rounds < 1:
         parser.error("--scale is above 0 and at most 1, and --rounds is at least 1")
-    if "everyday" in arguments.parts and os.geteuid() != 0:
-        parser.error("`everyday` drops the kernel's caches, which needs root")
+    if (cold := {"everyday", "reads"}.intersection(arguments.parts)) and os.geteuid() != 0:
+        parser.error(f"`{min(cold)}` drops the kernel's caches, which needs root")
     if "sandbox" in arguments.parts and os.geteuid() != 0:
         parser.error("`sandbox` runs CRIU, which needs root")
     if "everyday" not in arguments.parts and (arguments.chart or arguments.dir):

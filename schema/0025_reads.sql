@@ -7,7 +7,7 @@ create table pgfs_data.step_read (
     paths     text not null,     -- without their first slash, and joined by two slashes
     foreign key (workspace, step) references pgfs_data.step on delete cascade
 );
-create index step_read_by_step on pgfs_data.step_read (workspace, step);
+create index step_read_by_step on pgfs_data.step_read (workspace, step) with (fillfactor = 100);  -- steps only rise
 call pgfs_data.protect('step_read');  -- a writer adds to it only through add_reads
 
 create function pgfs_data.split_reads(paths text) returns setof text language sql immutable as $$

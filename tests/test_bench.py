@@ -42,7 +42,7 @@ def test_the_table_and_the_chart_show_the_ratios_of_medians():
 def test_each_part_runs_at_a_small_scale(part):
     command = [sys.executable, "-m", "bench", part, "--scale", "0.005", "--rounds", "1"]
     done = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True, timeout=880)
-    if os.geteuid() and part in ("everyday", "sandbox"):
+    if os.geteuid() and part in ("everyday", "sandbox", "reads"):
         assert "needs root" in done.stderr
     else:
         assert done.returncode == 0, done.stderr
