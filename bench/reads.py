@@ -16,7 +16,8 @@ from bench.report import HEADER, Table, Target, duration, number
 _PLACES = _ALONE, _IN_STEP = "alone", "in a step"
 _BYTES = Target(100, " B")
 _SIZE = "select pg_total_relation_size('pgfs_data.step_read')"
-_PER_PROCESS = "start a process for each file"
+_FIRST_READ, _PER_PROCESS = "read every file, in a new step", "start a process for each file"
+_READ_ALL = "tar -c --exclude large . | wc -c"
 
 
 @contextlib.contextmanager
@@ -44,16 +45,20 @@ def time_everyday_work(lab: Lab, table: Table) -> None:
                     work = Round(lab, materials, samples, place, directory)
                     work.run()
                     work.reading(_PER_PROCESS, f"find venv -name '*.py' | sed -n 1,{lab.sized(300)}p | xargs -n1 cat")
+                lab.sh(f"tar -xf {materials.path}/library.tar; {_READ_ALL}", directory)
+                lab.settle(top)
+                with in_step(lab, top) if place == _IN_STEP else contextlib.nullcontext():
+                    work.reading(_FIRST_READ, _READ_ALL)
                 shutil.rmtree(directory)
                 lab.settle(top)
         with pgfs.open(stepped) as workspace:
             expect("the step's reads are recorded", len(list(workspace.reads(1))) > materials.files, True)
     medians = {work: [samples.median(work, place) for place in _PLACES] for work in samples.taken}
     mean = statistics.geometric_mean(
-        after / before for work, (before, after) in medians.items() if work != _PER_PROCESS
+        after / before for work, (before, after) in medians.items() if work not in (_FIRST_READ, _PER_PROCESS)
     )
     table.add("everyday work, geometric mean", "", "", *Target(1.05).judge(mean))
-    for work in ("git status", "read every file", _PER_PROCESS):
+    for work in ("git status", "read every file", _FIRST_READ, _PER_PROCESS):
         table.add(work, *map(duration, medians[work]), f"{number(medians[work][1] / medians[work][0])}x")
 
 
@@ -61,9 +66,9 @@ def measure_size(lab: Lab, table: Table) -> None:
     def peak_mib(pid: int) -> float:
         return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1024
 
-    materials, read_all = Materials(lab), "tar -c . | wc -c"
+    materials = Materials(lab)
     with lab.mounted(unique("size")) as (top, pid), pgfs.open(top) as workspace:
-        lab.sh(f"mkdir 0; tar -xf {materials.path}/library.tar -C 0; {read_all}", top)
+        lab.sh(f"mkdir 0; tar -xf {materials.path}/library.tar -C 0; {_READ_ALL}", top)
         files = sorted(path for path in (top / "0").rglob("*") if path.is_file() and not path.is_symlink())
         for each in (1, 10):
             lab.sql("truncate pgfs_data.step_read")
@@ -79,7 +84,7 @@ def measure_size(lab: Lab, table: Table) -> None:
         lab.sql("truncate pgfs_data.step_read")
         before, names = peak_mib(pid), lab.sized(1_000_000) // len(files) + 1
         with in_step(lab, top):  # a renamed directory gives each file a new path
-            lab.sh(f"for n in $(seq {names}); do mv $((n - 1)) $n; {read_all}; done", top)
+            lab.sh(f"for n in $(seq {names}); do mv $((n - 1)) $n; {_READ_ALL}; done", top)
         total = sum(1 for _ in workspace.reads(workspace.steps(limit=1)[0].step))
         expect("each path is recorded", total >= names * materials.files * 0.9, True)
         table.add(f"bytes a file, one step that reads {total:,}", "", "", *_BYTES.judge(int(lab.sql(_SIZE)) / total))

@@ -46,7 +46,7 @@ class FileIo:
         if flags & os.O_ACCMODE != os.O_WRONLY:
             self._state.read_guard.admit(credentials, inode)
         handle = Handle(next(self._state.handle_numbers), inode, flags, _NOBODY, credentials.pid)
-        reads = self._reads.is_on and self._reads.unnoted(credentials, inode, flags, self._state.known.path)
+        reads = self._reads.is_on and self._reads.unnoted_file(credentials, inode, flags)
         stale, changes = self._state.stale, handle.can_write or flags & os.O_TRUNC
         if flags & os.O_ACCMODE != os.O_WRONLY and stale.precedes_turn(inode):
             stale.require_told(inode)

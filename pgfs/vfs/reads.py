@@ -44,10 +44,29 @@ class ReadLog:
         self._keys = itertools.count(max(self.pending, default=0) + 1)
         self._noted: set[tuple[int, bytes]] = set()
         """Only saves work: the database ignores a read that it has already."""
+        self._settled: set[tuple[int | None, int]] = set()
+        """Each (step, inode) that needs no note under its present path. This saves building that path."""
         self._readers: dict[int, Identity] = {}
         self._trusted_until = 0.0
         self.has_batch, self._has_room = trio.Event(), trio.Event()
         self._is_dropping = False
+
+    def unnoted_file(self, credentials: Credentials, inode: int, flags: int) -> list[NewRead]:
+        """As unnoted(), for a file of the present tree. A step that reads a file again and again pays little."""
+        if (
+            (reader := self._readers.get(credentials.pid))
+            and (reader.caller.step, inode) in self._settled
+            and not (reader.host or flags & FOR_EXEC)
+            and time.monotonic() < self._trusted_until
+        ):
+            return []
+        reads = self.unnoted(credentials, inode, flags, self._known.path)
+        reader = self._readers.get(credentials.pid)
+        if reader and is_read(flags) and not (reads or reader.host or self._is_dropping):
+            if len(self._settled) >= _REMEMBERED:
+                self._settled.clear()
+            self._settled.add((reader.caller.step, inode))
+        return reads
 
     def unnoted(
         self, credentials: Credentials, inode: int, flags: int, path_of: Callable[[int], bytes]
@@ -90,6 +109,11 @@ class ReadLog:
     def turn_off(self) -> None:
         self.is_on = False
         self._noted.clear()
+        self.forget_paths()
+
+    def forget_paths(self) -> None:
+        """Call when files may have got other paths."""
+        self._settled.clear()
 
     def forget_readers(self) -> None:
         """Call when a step begins, since a thread's identity may change with it."""
@@ -98,6 +122,7 @@ class ReadLog:
     def forget_purged(self) -> None:
         """After a purge, keeps only the reads of files that are known to have the same path still."""
         self._noted.clear()
+        self.forget_paths()
         self.remove([key for key, (_, path, inode) in self.pending.items() if not self._has_path(inode, path)])
 
     def _has_path(self, inode: int, path: bytes) -> bool:

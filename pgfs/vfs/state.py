@@ -108,6 +108,8 @@ class MountState:
                 self.guard.count_deletion(operation)
         elif operation.entries:
             self.read_guard.note(operation)
+            if operation.old_path:
+                self.reads.forget_paths()
         if kind not in _OUTDATED_BY_KERNEL:
             for inode, _ in operation.states:
                 if inode in self.known.by_inode:

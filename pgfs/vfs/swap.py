@@ -22,6 +22,7 @@ def swap(filesystem: Filesystem, difference: TreeDifference, handover: Handover,
     state.queue.continue_at(tip_of(view), head_at, is_own)
     state.loader.switch(view)
     state.read_guard.forget()
+    state.reads.forget_paths()
     state.tree.count_all_as_stored()
     if among is not None:
         state.tree.keep_only(among)

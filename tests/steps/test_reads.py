@@ -95,6 +95,14 @@ def test_a_read_belongs_to_the_step_whose_process_made_it(pair):
     assert mount.run("steps", last - 2, last, "--reads").stdout == f"{last - 2}  c\n{last}  a\n{last}  b\n"
 
 
+def test_a_file_that_a_step_reads_often_is_listed_again_under_a_new_path(pair):
+    mount = pair.ours
+    mount.sh("mkdir one; touch one/a")
+    again = "for _ in 1 2 3; do read -r < {0}/a || true; done"
+    step = run(mount, f"{again.format('one')}; mv one two; {again.format('two')}")
+    assert stored(mount, step) == ["/one/a", "/two/a"]
+
+
 def test_reads_are_noted_only_while_some_step_has_a_process(machine, tmp_path):
     """The daemon writes down each of its searches for such a process, and each time that it looks at a reader."""
     notes, gate = tmp_path / "notes", tmp_path / "gate"
