@@ -167,6 +167,14 @@ def test_a_step_reads_on_through_an_outage_and_memory_stays_bounded(own_machine)
     assert "further reads are not recorded" in mount.log_text()
 
 
+def test_a_refused_open_is_no_read(pair):
+    pair.ours.sh("touch hidden open")
+    pair.main.set_policy('unreadable = ["hidden"]')
+    step = run(pair.ours, "cat open; ! cat hidden .pgfs/at/now/hidden", "--actor", "agent")
+    pair.main.set_policy("")
+    assert stored(pair.ours, step) == ["/open"]
+
+
 def test_a_review_flags_secret_files_and_each_front_end_shows_reads(pair):
     pair.main.set_policy("")
     pair.diverge("echo KEY=1 > .env; touch .env.example 'a<b>'")
