@@ -1,0 +1,30 @@
+"""Drafts the replacement of a whole development database by the one in another tree."""
+
+from pgfs.errors import PgfsError
+from pgfs.history.edits.draft import Draft
+from pgfs.history.edits.file_copier import Copier
+from pgfs.history.trees.changed_subtrees import ChangedSubtrees
+from pgfs.model import databases, paths
+from pgfs.model.versions import spell
+
+
+async def put_database(draft: Draft, name: str, version: int) -> None:
+    """Makes the database exactly as it is in that version, of any branch. Removes it if that tree has none.
+
+    Only the files that differ are replaced, and they share their chunks with the originals.
+    """
+    top, view = paths.in_tree(databases.directory_of(name)), await draft.trees.view(version)
+    subtrees = ChangedSubtrees(draft.database, draft.branch.workspace_id, on_listed=draft.remember)
+    await subtrees.narrow([draft.view, view])
+    way = list(paths.upwards(top))[-2::-1]
+    then, now = await subtrees.find(view, way), await subtrees.find(draft.view, [top])
+    old, new = await subtrees.load([now.get(top), then.get(top)])
+    if await subtrees.contents.thinned(new.values()):
+        raise PgfsError(
+            f"gc has thinned database {name} as it was at {spell(version)}.", "pgfs savepoints lists what is kept whole"
+        )
+    copier = Copier(draft, subtrees)
+    for above in way[:-1] if new else ():
+        if not await draft.find(above):
+            await copier.put(above, then[above], then[above].attributes, then[above].inode)
+    await copier.replace(top, old, new)
