@@ -1,5 +1,6 @@
 """Settings from the environment, and where pgfs keeps its own files."""
 
+import functools
 import os
 import pwd
 from pathlib import Path
@@ -13,7 +14,12 @@ MIB = 1 << 20
 
 
 def home() -> Path:
-    return Path(home_path()).resolve()
+    return _resolved(os.path.join(os.getcwd(), path) if (path := home_path())[:1] != "/" else path)
+
+
+@functools.lru_cache(maxsize=1)
+def _resolved(path: str) -> Path:
+    return Path(path).resolve()
 
 
 def private_directory(name: str) -> Path:

@@ -238,13 +238,21 @@ $$;
 
 -- Appending without a mount
 
+-- Whether the workspace has a quota, or has ever had a policy.
+create function pgfs_data.has_rules(ws integer) returns boolean language plpgsql stable as $$
+begin
+    return exists (select from pgfs_data.policy p where p.workspace = ws)
+        or exists (select from pgfs_data.workspace w where w.id = ws and w.quota is not null);
+end $$;
+
 -- Takes the branch's lease, commits one batch and releases the lease, all in one transaction. Returns false if the
--- lease is held, or if the head or the number of purges is not the expected one. `batch_writer` is used only for this
--- batch, so the call may be repeated when its reply was lost.
+-- lease is held, or if the head or the number of purges is not the expected one, or if the workspace has rules and the
+-- batch `is_unchecked`. `batch_writer` is used only for this batch, so the call may be repeated when its reply was lost.
 create function pgfs_data.commit_if_free(
     ws integer, branch_id integer, expected_head bigint, batch_writer uuid, batch_position bigint,
     batch_digest bytea, operations pgfs_data.operation[], inodes pgfs_data.inode_version[],
-    entries pgfs_data.entry_version[], blocks pgfs_data.block_version[], chunks pgfs_data.chunk[], purges bigint
+    entries pgfs_data.entry_version[], blocks pgfs_data.block_version[], chunks pgfs_data.chunk[], purges bigint,
+    is_unchecked boolean
 ) returns boolean language plpgsql set search_path = pg_catalog, pg_temp as $$
 declare
     is_committed boolean := false;
@@ -256,11 +264,57 @@ begin
     if not found then
         return exists (select from pgfs_data.batch b where b.workspace = ws and b.writer = batch_writer);
     end if;
-    if purges = (select count(*) from pgfs_data.seal s where s.workspace = ws and s.kind = 'purge') then
+    if purges = (select count(*) from pgfs_data.seal s where s.workspace = ws and s.kind = 'purge')
+       and not (is_unchecked and pgfs_data.has_rules(ws)) then
         is_committed := pgfs_data.commit_batch(ws, branch_id, expected_head, batch_writer, batch_position, batch_digest,
                                                operations, inodes, entries, blocks, chunks);
     end if;
     update pgfs_data.branch b set lease_holder = null, lease_epoch = b.lease_epoch + is_committed::integer
     where b.workspace = ws and b.id = branch_id;
     return is_committed;
+end $$;
+
+-- Single paths. Planning these queries takes longer than running them, so each is planned only once.
+
+-- A directory, and then what each of the names in turn leads to, for as long as there is something.
+create function pgfs_data.follow_names(ws integer, dir bigint, names bytea[], view int8multirange)
+returns table (inode bigint, state pgfs_data.attributes)
+language plpgsql stable set plan_cache_mode = force_generic_plan as $$
+begin
+    perform pgfs_data.readable(ws, view);
+    inode := dir;
+    for n in 0 .. cardinality(names) loop
+        if n > 0 then
+            inode := (select e.inode from pgfs_data.entry_at(ws, follow_names.inode, names[n], view) e);
+        end if;
+        exit when inode is null;
+        state := (select a from pgfs_data.inode_at(ws, follow_names.inode, view) a);
+        return next;
+    end loop;
+end $$;
+
+-- What is at a path. For a file of up to `most` bytes that was written at once, also its block's one row and the chunks.
+create function pgfs_data.open_path(
+    ws integer, tip bigint, path text, most integer, out view int8multirange, out inode bigint,
+    out state pgfs_data.attributes, out written bigint, out slices bytea, out hashes bytea[], out chunks bytea[]
+) language plpgsql stable set plan_cache_mode = force_generic_plan as $$
+declare
+    layers bigint;
+begin
+    view := pgfs_data.view_of(ws, tip);
+    perform pgfs_data.readable(ws, view);
+    inode := pgfs_data.find(ws, path, view);
+    state := (select a from pgfs_data.inode_at(ws, open_path.inode, view) a);
+    if state.mode >> 12 = 8 and state.size between 1 and most then
+        select r.version, r.slices, count(*) over () into written, slices, layers
+        from pgfs_data.block_rows(ws, open_path.inode, state.generation, 0, view) r;
+        if layers = 1 and octet_length(slices) <= 48 * 16 then
+            select array_agg(c.hash), array_agg(c.data) into hashes, chunks
+            from generate_series(0, octet_length(slices) - 48, 48) at,
+                 lateral (select c.hash, pgfs_data.data_of(c) as data from pgfs_data.chunk c
+                          where c.workspace = ws and c.hash = substring(slices from at + 17 for 32) offset 0) c;
+        else
+            written := null;
+        end if;
+    end if;
 end $$;

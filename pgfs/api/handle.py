@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from pgfs.api.history import History
     from pgfs.history.edits.draft import Draft
     from pgfs.model.tokens import Access
+    from pgfs.store.log.appender import Base
     from pgfs.store.log.command_lease import CommandLease
 
 T = TypeVar("T")
@@ -49,8 +50,8 @@ class WorkspaceHandle:
         """Called with each edit once it is drafted. It may refuse the edit by raising."""
         self.known_logs: frozenset[int] = frozenset()
         """Inodes that edits treat as open logs even while no program has them open."""
-        self.last_edit: deque[tuple[Draft, int, int]] = deque(maxlen=1)
-        """The draft that edit() committed last, with its version and the number of purges. The next edit takes it."""
+        self.last_edit: deque[tuple[Draft, Base]] = deque(maxlen=1)
+        """The draft that edit() committed last, with the branch as it left it. The next edit takes it."""
 
     @classmethod
     def open(cls, directory: PathLike = ".", name: str | None = None, dsn: str | None = None) -> Self:

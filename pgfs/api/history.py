@@ -20,6 +20,7 @@ from pgfs.history import check, refs, savepoints
 from pgfs.history.edits import removals, rollback
 from pgfs.history.trees import tree_reader
 from pgfs.history.trees.diff import Comparison
+from pgfs.model.blocks import Block
 from pgfs.model.branches import Branch
 from pgfs.model.changes import Difference, Rollback
 from pgfs.model.checks import Check
@@ -37,6 +38,8 @@ from pgfs.store.trees import Trees
 
 if TYPE_CHECKING:
     from pgfs.history.unreadable import ReadCheck
+
+_SMALL_FILE_BYTES = 64 << 10
 
 
 def catch_up(connection: ServerConnection, workspace: int | None = None, seconds: float | None = None) -> None:
@@ -149,20 +152,27 @@ class History:
         """The entries of a directory at `ref`. For any other kind of file, that file's own entry."""
         return self._call(tree_reader.entries(self._trees, self.view(ref), self.tree_path(path), ref))
 
-    def open(self, ref: str, path: PathLike) -> StoredFile:
-        """Opens whatever is at the path, for reading."""
-        view, spelled = self.view(ref), self.tree_path(path)
-        return self.open_inode(view, *self._call(tree_reader.locate(self._trees, view, spelled, ref)), spelled)
+    def open(self, ref: str, path: PathLike, reads_all: bool = False) -> StoredFile:
+        """Opens whatever is at the path, for reading. With `reads_all`, a small file's content comes at once."""
+        spelled, most = self.tree_path(path), _SMALL_FILE_BYTES * reads_all
+        if not (found := self._call(refs.open_path(self._database, self.branch, Ref.here(ref), spelled, most))):
+            raise tree_reader.absent(spelled, ref)
+        view, inode, attributes, content, has_policy = found
+        if not has_policy:
+            return StoredFile(self.connection, self._trees, view, inode, attributes, spelled, content)
+        return self.open_inode(view, inode, attributes, spelled, content)
 
-    def open_inode(self, view: View, inode: int, attributes: Attributes, spelled: str) -> StoredFile:
-        """All reads of one file pass through here, since it applies the policy."""
+    def open_inode(
+        self, view: View, inode: int, attributes: Attributes, spelled: str, content: Block | None = None
+    ) -> StoredFile:
+        """If the workspace has a policy, all reads of one file pass through here, which applies it."""
         if stat.S_ISREG(attributes.mode) and self.read_check:
             self._call(self.read_check.require("read", {inode: spelled}))
-        return StoredFile(self.connection, self._trees, view, inode, attributes, spelled)
+        return StoredFile(self.connection, self._trees, view, inode, attributes, spelled, content)
 
     def cat(self, ref: str, path: PathLike) -> Iterator[bytes]:
         """The content of a file at `ref`, in pieces. For a symlink, its target."""
-        file = self.open(ref, path)
+        file = self.open(ref, path, reads_all=True)
         if file.entry.kind not in ("file", "symlink"):
             raise PgfsError(f"{file.entry.path} is a {file.entry.kind} in {ref}.", "pgfs ls REF PATH describes it")
         return map(bytes, file.pieces())

@@ -27,7 +27,14 @@ class StoredFile:
     """
 
     def __init__(
-        self, connection: ServerConnection, trees: Trees, view: View, inode: int, attributes: Attributes, path: str
+        self,
+        connection: ServerConnection,
+        trees: Trees,
+        view: View,
+        inode: int,
+        attributes: Attributes,
+        path: str,
+        first: Block | None = None,
     ) -> None:
         self.version = tip_of(view)
         self.entry = tree_reader.entry(path, attributes)
@@ -38,6 +45,9 @@ class StoredFile:
         self._lock = threading.Lock()
         self._blocks: OrderedDict[int, Future[dict[int, Block]]] = OrderedDict()
         """The latest used comes last."""
+        if first:
+            self._blocks[0] = Future()
+            self._blocks[0].set_result({0: first})
         self._in_order = range(0)
         """The bytes that the latest reads have covered without a jump."""
 

@@ -145,4 +145,7 @@ def require_known() -> None:
 
 
 def _keys() -> list[str]:
-    return [path.parent.name for path in config.home().glob("mounts/*/mount.json")]
+    top = f"{config.home()}/mounts"
+    with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+        return [key for key in os.listdir(top) if os.path.exists(f"{top}/{key}/mount.json")]
+    return []

@@ -30,7 +30,7 @@ async def fork(database: Database, origin: Branch, name: str, base: int, caller:
     """Also returns whether git may lead from the fork to the original: see git/forked_worktrees.py."""
     workspace, trees = origin.workspace_id, Trees(database, origin.workspace_id)
     view = await trees.view(base)
-    root = (await trees.attributes(view, [ROOT]))[ROOT]
+    ((_, root),) = await trees.follow(view, ROOT, [])
     doomed = await removals.for_tree(database, origin, view, None)
     async with database.transaction() as connection:
         # This lock keeps two forks from taking the same name.

@@ -1,17 +1,49 @@
 """Resolves refs to versions, using the caller's time zone and clock."""
 
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
+from pgfs.errors import DamageError
+from pgfs.model.blocks import Block
 from pgfs.model.branches import Branch
+from pgfs.model.operations import Attributes
 from pgfs.model.refs import Ref
+from pgfs.model.versions import View
 from pgfs.store.log import operation_clock
 from pgfs.store.pg.database import Database
+from pgfs.store.trees import Trees
 
 
 async def resolve(database: Database, branch: Branch, ref: Ref) -> int:
     version: int = await _ask(database, ref, "pgfs_data.resolve($3, $4, $1, $2)", branch.workspace_id, branch.id)
     return version
+
+
+class Opened(NamedTuple):
+    view: View
+    inode: int
+    attributes: Attributes
+    content: Block | None
+    """The whole content, if the file is small and one query could bring it."""
+    has_policy: bool
+
+
+async def open_path(database: Database, branch: Branch, ref: Ref, path: str, most: int) -> Opened | None:
+    """What is at the path at a ref, in one query. `most` is the size up to which a file's content comes with it."""
+    call = """(
+        select (view, inode, written, slices, hashes, chunks,
+                exists (select from pgfs_data.policy where workspace = $3), (state).*)
+        from pgfs_data.open_path($3, pgfs_data.resolve($3, $4, $1, $2), $5, $6)
+    )"""
+    row = await _ask(database, ref, call, branch.workspace_id, branch.id, path, most)
+    view, inode, written, packed, hashes, chunks, has_policy, *state = row
+    if inode is None:
+        return None
+    if state[0] is None:
+        raise DamageError(f"{path} names an inode that is not stored.", "pgfs check")
+    trees, stored = Trees(database, branch.workspace_id), dict(zip(hashes or (), chunks or (), strict=True))
+    content = await trees.first_block(view, written, packed, stored) if written else None
+    return Opened(view, inode, Attributes(*state), content, has_policy)
 
 
 async def locate(database: Database, branch: Branch, ref: Ref) -> int:
@@ -52,6 +84,8 @@ async def branch_named(database: Database, branch: Branch, ref: Ref) -> int | No
 
 
 async def _ask(database: Database, ref: Ref, call: str, *arguments: object) -> Any:
+    if ref.text == "now":  # the most common ref needs no time zone and no history of the clock
+        return await database.value(f"select {call}", ref.text, ref.present, *arguments)
     zone, offset, jumps = (f"${len(arguments) + number}" for number in (3, 4, 5))
     return await database.value(
         f"select {call} from pgfs_data.use_zone({zone}, {offset}), set_config('pgfs.clock_jumps', {jumps}, true)",

@@ -4,7 +4,6 @@ import functools
 import os
 import time
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 from time import CLOCK_BOOTTIME, clock_gettime_ns
 
 from pgfs.util import memory_files
@@ -20,12 +19,17 @@ def now() -> int:
 
 def boot() -> str:
     """Identifies this boot. Processes with the same value can compare uptimes. A container may have its own."""
-    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.uname().nodename}"
+    return f"{_first_word('/proc/sys/kernel/random/boot_id')} {os.uname().nodename}"
 
 
 def uptime() -> int:
     """Microseconds since boot, to 10 ms. It cannot be set, includes suspend, and no preloaded library can shift it."""
-    return round(float(Path("/proc/uptime").read_text().split()[0]) * MICROSECONDS)
+    return round(float(_first_word("/proc/uptime")) * MICROSECONDS)
+
+
+def _first_word(path: str) -> str:
+    with open(path, "rb", buffering=0) as file:
+        return file.read(100).split()[0].decode()
 
 
 def now_and_uptime() -> tuple[int, int]:

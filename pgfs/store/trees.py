@@ -167,6 +167,24 @@ class Trees:
         )  # fmt: skip
         return {paths.as_bytes(row[0]): (row[1], Attributes(*row[2:])) for row in rows}
 
+    async def follow(self, view: View, directory: int, names: Sequence[bytes]) -> list[tuple[int, Attributes]]:
+        """The directory, and then what each name in turn leads to, for as long as there is something."""
+        query = "select inode, (state).* from pgfs_data.follow_names($1, $2, $3, $4)"
+        rows = await self._database.fetch(query, self._workspace, directory, names, view)
+        if any(row[1] is None for row in rows):
+            raise DamageError(f"A path below directory {directory} names an inode that is not stored.", "pgfs check")
+        return [(row[0], Attributes(*row[1:])) for row in rows]
+
+    async def first_block(
+        self, view: View, version: int, packed: bytes, stored: dict[bytes, bytes | None]
+    ) -> Block | None:
+        """From what pgfs_data.open_path() has brought. None if a chunk must be fetched from elsewhere."""
+        parts = _visible(view, [0], [(0, version, packed)])[0]
+        if any(stored.get(part.chunk) is None for part in parts):
+            return None
+        cipher = await keyring.cipher(self._database, self._workspace)
+        return assemble(parts, {part.chunk: cipher.decode(part.chunk, stored[part.chunk]) for part in parts})
+
     async def find_siblings(self, view: View, wanted: Collection[bytes]) -> dict[bytes, tuple[int, Attributes]]:
         """As find_all, but faster for many paths in few directories: it walks to each directory only once."""
         if not wanted:

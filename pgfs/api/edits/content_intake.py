@@ -41,7 +41,10 @@ class ContentIntake:
         first = next(blocks, b"")
         if after or len(first) > _LARGEST_HELD:
             return self._stream(chain([first], blocks), *after or (body, 0))
-        cut(connection.call(keyring.unlocked(connection.database, number)), first, 0, body, self.chunks)
+        cipher = connection.database.ciphers.get(number) or connection.call(
+            keyring.unlocked(connection.database, number)
+        )
+        cut(cipher, first, 0, body, self.chunks)
         self._held_bytes += len(first)
         if self._held_bytes > _MOST_HELD:
             with self._storing() as limit:
@@ -65,6 +68,10 @@ class ContentIntake:
             self._resources.enter_context(connection.pinning(self._workspace.branch.workspace_id, None))
             self._is_pinned = True
         yield DiskLimit(connection, "The write")
+
+
+def is_small(data: Data) -> bool:
+    return isinstance(data, bytes | str) and len(data) <= _LARGEST_HELD
 
 
 def _next_block(blocks: Iterator[bytes], _size: int) -> bytes:

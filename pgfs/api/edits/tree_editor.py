@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from pgfs import processes
 from pgfs.api import read_checks
 from pgfs.api.edits import atomic_edit
-from pgfs.api.edits.content_intake import ContentIntake, Data
+from pgfs.api.edits.content_intake import ContentIntake, Data, is_small
 from pgfs.api.handle import WorkspaceHandle
-from pgfs.errors import ConflictError, UsageError, path_error
+from pgfs.errors import ConflictError, PathError, UsageError, path_error
 from pgfs.history.edits import file_calls
 from pgfs.history.edits.draft import Draft, DraftEntry
 from pgfs.history.trees import tree_reader
@@ -26,7 +26,7 @@ from pgfs.model.edits import programs_option
 from pgfs.model.history import Entry
 from pgfs.model.operations import Attributes
 from pgfs.model.paths import PathLike
-from pgfs.model.versions import tip_of
+from pgfs.model.versions import advanced
 from pgfs.store.content.file_content import FileContent
 from pgfs.store.log import appender
 
@@ -37,11 +37,15 @@ if TYPE_CHECKING:
 class TreeEditor:
     """A branch's tree inside `with workspace.edit()`. It shows its own changes, which nobody else sees yet."""
 
-    def __init__(self, workspace: WorkspaceHandle, resources: ExitStack) -> None:
+    def __init__(self, workspace: WorkspaceHandle, resources: ExitStack, guess: appender.Base | None = None) -> None:
+        """With a `guess` at the branch's state, it must be committed with _commit_guess()."""
         workspace.require_writable_place()
         self._workspace, self._call = workspace, workspace.connection.call
         database, branch = workspace.connection.database, workspace.branch
-        base = None if workspace.daemon() else self._call(appender.base(database, branch))
+        previous = left = None
+        with suppress(IndexError):
+            previous, left = workspace.last_edit.pop()
+        base = guess or (None if workspace.daemon() else self._call(appender.base(database, branch)))
         if not (base and base.is_free):
             workspace.flush()
             base = self._call(appender.base(database, branch))
@@ -50,10 +54,8 @@ class TreeEditor:
         self._caller = replace(workspace.caller(), process=_process_name())
         self._draft = Draft(database, branch, self._base.view, "edit", self._caller)
         self._is_open = True
-        with suppress(IndexError):
-            previous, *state = workspace.last_edit.pop()
-            if state == [tip_of(self._base.view), self._base.purges]:
-                self._draft.follow(previous)
+        if previous and left and (left.view, left.purges) == (base.view, base.purges):
+            self._draft.follow(previous)
         self._intake = ContentIntake(workspace, resources)
         self._umask = processes.umask()
         self._calls: list[atomic_edit.Build] = []
@@ -66,7 +68,9 @@ class TreeEditor:
         if mode is not None and not (isinstance(mode, int) and 0 <= mode <= 0o7777):
             raise UsageError(f"{mode!r} is not a file's mode.", "give permission bits, such as 0o755")
         place = self._place(path, is_file=True)
-        self._call(file_calls.writable(self._open(), place))  # before a long upload
+        draft = self._open()
+        if not is_small(data):  # refuse before a long upload
+            self._call(file_calls.writable(draft, place))
         content = self._intake.take(data)
         self._do(lambda draft: file_calls.write(draft, place, content, mode, self._umask))
 
@@ -198,10 +202,23 @@ class TreeEditor:
             self._workspace, "edit", build, programs=programs_option(False, force),
             prepared=atomic_edit.Prepared(self._draft, self._base),
         )  # fmt: skip
-        self._draft.chunks.clear()
-        self._workspace.last_edit.append(
-            (self._draft, int(self.result.version or self.result.before), self._base.purges)
-        )
+        self._leave_for_next(self.result)
+
+    def _commit_guess(self) -> Edit | None:
+        """None if the branch is not as it was assumed to be. The commit itself checks that, which saves a query."""
+        self._draft.chunks.update(self._intake.chunks)
+        if made := atomic_edit.apply_if_free(self._workspace, self._draft, self._base):
+            self._leave_for_next(made)
+        return made
+
+    def _leave_for_next(self, made: Edit) -> None:
+        draft, base = self._draft, self._base
+        draft.chunks.clear()
+        if made.version:
+            base = base._replace(view=advanced(draft.view, int(made.version)), head_at=draft.operations[-1].at)
+        elif draft.view != base.view:
+            return
+        self._workspace.last_edit.append((draft, base))
 
 
 @contextmanager
@@ -226,6 +243,13 @@ def write(workspace: WorkspaceHandle, path: PathLike, data: Data, *, mode: int |
     `data` is bytes, text to store as UTF-8, a file that is open in binary mode, or an iterable of bytes. An existing
     file keeps its hard links, its extended attributes and, without `mode`, its mode. Symlinks are followed.
     """
+    left = next((base for _, base in workspace.last_edit.copy()), None)
+    if left and left.is_free and not (left.has_rules or workspace.daemon()) and is_small(data):
+        with suppress(PathError):  # the tree may have changed
+            tree = TreeEditor(workspace, ExitStack(), guess=left)
+            tree.write(path, data, mode=mode)
+            if made := tree._commit_guess():
+                return made
     with edit(workspace) as tree:
         tree.write(path, data, mode=mode)
     return _result(tree)

@@ -27,8 +27,8 @@ from pgfs.store.trees import Entries, Trees
 _MAKING: dict[int, Kind] = {stat.S_IFREG: "create", stat.S_IFDIR: "mkdir", stat.S_IFLNK: "symlink"}
 _DIRECTORY_SIZE = 4096
 _FEWEST_NUMBERS = 64
-_MOST_FOLLOWED = 100_000
 _COARSE_DEPTH = 3
+_MOST_FOLLOWED, _MOST_LOOKUPS = 100_000, 64
 
 
 class DraftEntry(NamedTuple):
@@ -94,6 +94,8 @@ class Draft:
         self._listings: dict[int, dict[bytes, int]] = {}
         self._stored: dict[int, dict[bytes, DraftEntry]] = {}
         """Listings as they are in `view`, without the draft's changes."""
+        self._partial: dict[int, set[bytes]] = {}
+        """The listings that hold only some names, each with the names that have been looked up."""
         self._directories = {b"": ROOT}
         self._stamped: set[int] = set()
         self._aside: dict[int, bytes] = {}
@@ -106,7 +108,7 @@ class Draft:
         """Takes over what the previous draft knows of the tree. Its commit must be the last in this draft's view."""
         if len(committed._attributes) <= _MOST_FOLLOWED:
             self._attributes, self._listings = committed._attributes, committed._listings
-            self._directories = committed._directories
+            self._directories, self._partial = committed._directories, committed._partial
         self._numbers = committed._numbers
 
     async def cipher(self) -> Cipher:
@@ -119,8 +121,17 @@ class Draft:
             return DraftEntry(ROOT, self._attributes[ROOT])
         parent, name = paths.split(path)
         directory = await self._directory(parent)
-        inode = None if directory is None else self._listings[directory].get(name)
+        inode = None if directory is None else await self._child(directory, name)
         return None if inode is None else DraftEntry(inode, self._attributes[inode])
+
+    async def look_ahead(self, path: bytes) -> None:
+        """Looks up all the names on the way to the path in one query."""
+        inode: int | None = ROOT
+        names = path.split(b"/")[1:]
+        while names and inode and (inode not in self._attributes or stat.S_ISDIR(self._attributes[inode].mode)):
+            await self._load(inode)
+            inode = await self._child(inode, *names)
+            del names[0]
 
     async def find_stored(self, wanted: Iterable[bytes]) -> dict[bytes, DraftEntry]:
         """What was at these paths before the draft. Leaves out the paths that did not exist."""
@@ -157,6 +168,7 @@ class Draft:
         """The entries of a directory, by path, without the sandbox's layer."""
         directory = await self._directory(path)
         assert directory, path
+        await self._complete(directory)
         found = {path + b"/" + name: inode for name, inode in self._listings[directory].items()}
         return {at: DraftEntry(n, self._attributes[n]) for at, n in found.items() if at != limits.LAYER.encode()}
 
@@ -231,6 +243,7 @@ class Draft:
         for below, inode in doomed:  # it grows as it is read
             if stat.S_ISDIR(self._attributes[inode].mode):
                 await self._directory(below)
+                await self._complete(inode)
                 doomed += [(below + b"/" + name, child) for name, child in self._listings[inode].items()]
         for below, inode in reversed(doomed):
             parent, name = paths.split(below)
@@ -301,6 +314,8 @@ class Draft:
 
     async def is_empty(self, path: bytes) -> bool:
         directory = await self._directory(path)
+        if directory is not None and not self._listings[directory]:
+            await self._complete(directory)
         return directory is None or not self._listings[directory]
 
     def named(self) -> dict[bytes, DraftEntry]:
@@ -426,7 +441,7 @@ class Draft:
         directory = await self._directory(parent)
         if directory is None:
             fault = f"{paths.spelled(parent)} is not a directory"
-        elif name in self._listings[directory]:
+        elif await self._child(directory, name):
             return directory, name
         elif (
             name in (b"", b".", b"..")
@@ -452,16 +467,49 @@ class Draft:
             return inode
         await self.find(b"")
         for above in reversed(list(paths.upwards(path))):
-            inode = self._listings[inode].get(paths.split(above)[1]) if above and inode else ROOT
+            inode = await self._child(inode, paths.split(above)[1]) if above and inode else ROOT
             if inode is None or not stat.S_ISDIR(self._attributes[inode].mode):
                 return None
             self._directories[above] = inode
-            if inode not in self._listings:
-                await self.prefetch([inode])
-                self._listings[inode] = {name: entry.inode for name, entry in self._stored[inode].items()}
-                for child, attributes in self._stored[inode].values():
-                    self._attributes.setdefault(child, attributes)
+            await self._load(inode)
         return inode
+
+    async def _load(self, directory: int) -> None:
+        """A program's edit touches few names of a directory that may be large, so it looks up only those."""
+        if directory not in self._listings:
+            if self.kind != "edit":
+                await self.prefetch([directory])
+            self._listings[directory], self._partial[directory] = {}, set()
+            if self.kind != "edit":
+                await self._complete(directory)
+
+    async def _complete(self, directory: int) -> None:
+        if directory in self._partial:
+            await self.prefetch([directory])
+            known, listing = self._partial.pop(directory, ()), self._listings[directory]
+            for name, (child, attributes) in self._stored[directory].items():
+                if name not in known:
+                    listing[name] = child
+                    self._attributes.setdefault(child, attributes)
+
+    async def _child(self, directory: int, name: bytes, *further: bytes) -> int | None:
+        """If the name has to be looked up, the `further` names below it are looked up too."""
+        if directory in self._partial and name not in self._partial[directory]:
+            if len(self._partial[directory]) >= _MOST_LOOKUPS:
+                await self._complete(directory)
+            else:
+                await self._look_up(directory, [name, *further])
+        return self._listings[directory].get(name)
+
+    async def _look_up(self, directory: int, names: list[bytes]) -> None:
+        found = await self.trees.follow(self.view, directory, names)
+        for index, (inode, attributes) in enumerate(found):
+            self._attributes.setdefault(inode, attributes)
+            if index < len(names) and stat.S_ISDIR(attributes.mode):
+                await self._load(inode)
+                if inode in self._partial and names[index] not in self._partial[inode]:
+                    self._partial[inode].add(names[index])
+                    self._listings[inode].update((names[index], child) for child, _ in found[index + 1 : index + 2])
 
     async def _more_numbers(self) -> int:
         count = max(len(self._made), _FEWEST_NUMBERS)

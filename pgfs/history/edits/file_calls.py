@@ -44,6 +44,7 @@ class Tree(Protocol):
 
 async def resolve(draft: Tree, path: bytes, follows: bool = True) -> Resolved:
     """`follows` says whether a symlink at the end is followed too. The path need not exist."""
+    await draft.look_ahead(path)
     reached, waiting, links = b"", path.split(b"/")[::-1], 0
     while waiting:
         name = waiting.pop()

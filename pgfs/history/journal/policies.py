@@ -23,11 +23,14 @@ async def in_force(database: Database, workspace: int, after: int = 0) -> InForc
         workspace,
         after,
     )
-    return InForce(row[0], _parsed(row[1])) if row else InForce()
+    return InForce(row[0], parsed(row[1])) if row else InForce()
 
 
 @functools.lru_cache(maxsize=4)
-def _parsed(text: str) -> Policy:
+def parsed(text: str | None) -> Policy:
+    """A stored policy, or without one the default."""
+    if text is None:
+        return Policy()
     from pgfs.policy.parser import parse
 
     return parse(text.encode(), "The stored policy")

@@ -34,7 +34,8 @@ class Base(NamedTuple):
     purges: int
     is_free: bool
     """Nobody holds the lease, so no writes wait in a queue."""
-    has_quota: bool
+    has_rules: bool
+    """The workspace has a policy or a quota."""
 
 
 async def base(database: Database, branch: Branch) -> Base:
@@ -43,7 +44,7 @@ async def base(database: Database, branch: Branch) -> Base:
         """
         select pgfs_data.view_of($1, b.head), b.head_at,
                (select count(*) from pgfs_data.seal where workspace = $1 and kind = 'purge'),
-               b.lease_holder is null, w.quota is not null, coalesce(b.deleted_at, w.deleted_at),
+               b.lease_holder is null, pgfs_data.has_rules($1), coalesce(b.deleted_at, w.deleted_at),
                case when pgfs_data.is_tenant() then pgfs_data.require($1, 'write') end
         from pgfs_data.branch b, pgfs_data.workspace w where b.workspace = $1 and b.id = $2 and w.id = $1
         """,
@@ -75,7 +76,8 @@ async def append_if_free(
     ((batch, _, last),) = _batches(workspace, operations, bodies)
     cipher = await keyring.cipher(database, workspace)
     batch = batch._replace(chunks=[rows.chunk_row(workspace, key, cipher.encode(key, new[key])) for key in sorted(new)])
-    return last if await batch.commit_if_free(database, workspace, branch.id, head, writer, last, base.purges) else None
+    expected = base.purges, not base.has_rules
+    return last if await batch.commit_if_free(database, workspace, branch.id, head, writer, last, *expected) else None
 
 
 async def lend(database: Database, branch: Branch, writer: UUID) -> Loan:

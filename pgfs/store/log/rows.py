@@ -73,13 +73,21 @@ class Batch(NamedTuple):
         return accepted
 
     async def commit_if_free(
-        self, database: Database, workspace: int, branch: int, head: int, writer: UUID, position: int, purges: int
+        self,
+        database: Database,
+        workspace: int,
+        branch: int,
+        head: int,
+        writer: UUID,
+        position: int,
+        purges: int,
+        is_unchecked: bool,
     ) -> bool:
-        """For a writer without the lease. False if another holds it, or `head` or `purges` is out of date."""
+        """For a writer without the lease. False if another holds it, or an expectation is out of date."""
         async with database.connection() as connection:
             accepted: bool = await connection.fetchval(
-                "select pgfs_data.commit_if_free($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)",
-                workspace, branch, head, writer, position, self.digest(), *self, purges,
+                "select pgfs_data.commit_if_free($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)",
+                workspace, branch, head, writer, position, self.digest(), *self, purges, is_unchecked,
             )  # fmt: skip
         return accepted
 

@@ -131,7 +131,9 @@ class HomeDisk:
 
     def require(self, size: int, action: str) -> None:
         """Raises DiskLimitError unless `size` more bytes fit. A mount applies the same limit to writes."""
-        space, reserve = self._with_server(), config.Limits.from_environment().reserve_mib
+        space, reserve = self.measure(), config.Limits.from_environment().reserve_mib
+        if space.wal is None or size > space.usable(reserve):
+            space = self._with_server()
         if size > (usable := max(space.usable(reserve), 0)):
             raise DiskLimitError(
                 f"{action} needs about {spell(size)} in {self.home}, where {spell(usable)} can be used:"
