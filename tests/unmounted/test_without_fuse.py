@@ -5,7 +5,7 @@ import sys
 import uuid
 
 PROGRAM = """
-import asyncio, os, resource, sys, hashlib
+import asyncio, os, resource, sys, hashlib, threading
 import pgfs, pgfs.aio
 
 assert not os.path.exists("/dev/fuse")
@@ -46,6 +46,7 @@ async def asynchronous():
         ]
         assert {entry.step async for entry in empty.log(since="init")} == {step.number}
 asyncio.run(asynchronous())
+assert "database" not in [thread.name for thread in threading.enumerate()]
 """
 
 

@@ -1,16 +1,20 @@
 """Workspace.write(), mkdir(), remove(), rename() and edit()."""
 
+import contextlib
 import errno
 import io
 import itertools
 import os
 import random
+import shutil
 import stat
 import subprocess
 
 import pytest
 
 import pgfs
+from pgfs.store.pg.asyncpg_internals import Connection
+from tests.support.effort import LONG, SEED
 from tests.support.pairs import files
 
 
@@ -175,3 +179,81 @@ def test_a_workspace_that_could_not_be_filled_is_not_left_behind(pair):
     pgfs.create(name).close()
     with pytest.raises(pgfs.PgfsError, match="already"):
         pgfs.create(name)
+
+
+def on_disk(top, call, path, argument):
+    path = top / path
+    if call == "write":
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(argument)
+    elif call == "mkdir":
+        path.mkdir(parents=True, exist_ok=True)
+    elif call == "remove":
+        (shutil.rmtree if path.is_dir() else os.unlink)(path)
+    else:
+        os.lstat(path)
+        if path in (top / argument).parents:
+            raise OSError(errno.EINVAL, "into itself")
+        (top / argument).parent.mkdir(parents=True, exist_ok=True)
+        os.replace(path, top / argument)
+
+
+def test_random_calls_agree_with_a_disk(bare, tmp_path):
+    """Two handles take turns, so what each remembers of the tree is often out of date."""
+    chance = random.Random(SEED)
+
+    def some_path():
+        return "/".join(chance.choices("abc", k=chance.randint(1, 3)))
+
+    with pgfs.open(name=f"{bare.name}/{bare.branch}") as other:
+        for turn in range(150 * LONG):
+            writer, calls = chance.choice([bare, bare, other]), chance.choice([1, 1, 6])
+            with writer.edit() if calls > 1 else contextlib.nullcontext(writer) as tree:
+                for call in chance.choices(["write", "mkdir", "remove", "rename"], [5, 1, 2, 3], k=calls):
+                    path, argument = some_path(), some_path() if call == "rename" else b"%d" % turn * (turn % 3)
+                    options = {"recursive": True} if call == "remove" else {}
+                    arguments = (path, argument)[: 1 + (call in ("write", "rename"))]
+                    try:
+                        on_disk(tmp_path, call, path, argument)
+                    except OSError:
+                        with pytest.raises(pgfs.PathError):
+                            getattr(tree, call)(*arguments, **options)
+                    else:
+                        getattr(tree, call)(*arguments, **options)
+            if turn % 10 == 9:
+                wanted = {
+                    f"/{name}": None if name[-1] == "/" else text.encode() for name, text in files(tmp_path).items()
+                }
+                assert tree_of(bare, ".") == wanted
+
+
+def test_a_write_and_a_read_take_one_query_each(pair, monkeypatch):
+    """Also in a large directory, and after a policy has appeared a write must not go unchecked."""
+    with pgfs.create(f"{pair.main.name}-counted") as main:
+        with main.edit() as tree:
+            for number in range(300):
+                tree.write(f"many/{number}", "")
+        main.fork("try")
+        with pgfs.open(name=f"{main.name}/try") as fork:
+            assert len(fork.ls("now", "many")) == 300
+            session = fork._handle.connection.database
+        queries, original = [], Connection._do_execute
+
+        async def counted(connection, query, *arguments, **options):
+            queries.append(query)
+            return await original(connection, query, *arguments, **options)
+
+        with pgfs.open(name=f"{main.name}/try") as fork:
+            assert fork._handle.connection.database is session
+            monkeypatch.setattr(Connection, "_do_execute", counted)
+            fork.write("many/7", "first")
+            assert not [query for query in queries if "entries_at" in query]
+            queries.clear()
+            fork.write("many/7", "second")
+            assert fork.read("now", "many/7") == b"second"
+            assert len([query for query in queries if "database_identity" not in query]) == 2  # the mounts' branches
+
+            main.set_policy('protected = ["/many"]')
+            monkeypatch.setenv("PGFS_ACTOR", "agent")
+            with pytest.raises(pgfs.RefusedError):
+                fork.write("many/7", "third")

@@ -71,13 +71,15 @@ class _Lookups:
         self._known: dict[bytes, DraftEntry | None] = {}
 
     async def resolve(self, path: bytes, follows: bool) -> file_calls.Resolved:
-        await self.find(path)  # one query for the whole way
         try:
             return await file_calls.resolve(self, path, follows)
         except PathError as error:
             if error.errno in (errno.EACCES, errno.ENAMETOOLONG):  # a name that no file can have, such as .pgfs
                 return file_calls.Resolved(path, None)
             raise
+
+    async def look_ahead(self, path: bytes) -> None:
+        await self.find(path)  # one query for the whole way
 
     async def find(self, path: bytes) -> DraftEntry | None:
         if path not in self._known:

@@ -40,6 +40,7 @@ class Tree(Protocol):
     """A draft, or a stored tree."""
 
     async def find(self, path: bytes) -> DraftEntry | None: ...
+    async def look_ahead(self, path: bytes) -> None: ...
 
 
 async def resolve(draft: Tree, path: bytes, follows: bool = True) -> Resolved:
