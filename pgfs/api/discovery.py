@@ -136,9 +136,10 @@ def not_in_a_mount(path: Path, hint: str) -> UsageError:
 
 def mount_statuses(wanted: Callable[[Record], bool]) -> list[MountStatus]:
     """The mounts that `wanted` selects, including those whose daemon has died."""
-    keys = {mounted.key for mounted in mount_table.table()}
+    records = list(filter(wanted, registry.records()))
+    keys = {mounted.key for mounted in mount_table.table()} if records else set()
     found = []
-    for record in filter(wanted, registry.records()):
+    for record in records:
         pid = backlog = member = None
         try:
             if daemon := Daemon.reach(record):

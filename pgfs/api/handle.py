@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Self, TypeVar
 
 from pgfs.api import discovery, identity
 from pgfs.api.connection import ServerConnection, chosen_dsn
+from pgfs.daemon import registry
 from pgfs.daemon.control import protocol
 from pgfs.daemon.control.client import Daemon
 from pgfs.errors import PgfsError, UsageError
@@ -190,7 +191,8 @@ class WorkspaceHandle:
 def server_here(directory: PathLike, dsn: str | None) -> ServerConnection:
     """The server that `dsn` names, or else that of the mount that the directory is in, or else the default one."""
     try:
-        location = None if dsn else discovery.locate(discovery.absolute(directory))
+        may_be_in_mount = not dsn and registry.records()
+        location = discovery.locate(discovery.absolute(directory)) if may_be_in_mount else None
     except PgfsError:
         location = None
     if location:

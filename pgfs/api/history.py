@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from pgfs.api import discovery, identity, read_checks
+from pgfs.api import discovery, identity, read_checks, step_reads
 from pgfs.api.arguments import spelled_task
 from pgfs.api.connection import ServerConnection
 from pgfs.api.path_filter import PathFilter
@@ -172,9 +172,11 @@ class History:
 
     def cat(self, ref: str, path: PathLike) -> Iterator[bytes]:
         """The content of a file at `ref`, in pieces. For a symlink, its target."""
+        record = step_reads.recorder(self.connection, self.branch)
         file = self.open(ref, path, reads_all=True)
         if file.entry.kind not in ("file", "symlink"):
             raise PgfsError(f"{file.entry.path} is a {file.entry.kind} in {ref}.", "pgfs ls REF PATH describes it")
+        record(file.entry.path)
         return map(bytes, file.pieces())
 
     def preview_rollback(self, ref: str | None) -> Rollback:

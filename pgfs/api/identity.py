@@ -78,6 +78,11 @@ def steps_elsewhere(branch: Branch) -> list[Caller]:
     return [who for key, who in list(_open_steps) if key == branch.workspace_key]
 
 
+def open_step(branch: Branch) -> int | None:
+    """The step whose block this thread or task is in."""
+    return inside[1].step if (inside := _within.get()) and inside[0] == branch.workspace_key else None
+
+
 def caller(branch: Branch | None = None, daemon: Daemon | None = None) -> Caller:
     """The actor and the step under which this process's changes are logged."""
     if confined := confinement():

@@ -29,8 +29,9 @@ def test_writes_are_logged_with_actor_and_step(branch, pair):
         branch.write("notes", "ONE\ntwo\nthree\nfour\n")
         branch.write("dir/new", "new\n")
         first.result = "planned"
+        branch.read("now", "dir/new")
     with branch.step("fix", actor=actor, prompt="tidy up") as second, branch.edit() as tree:
-        tree.write("notes", "ONE\ntwo\nthree\nFOUR\n")
+        tree.write("notes", tree.read("notes").replace(b"four", b"FOUR"))
         tree.rename("dir/new", "moved")
 
     log = [(e.kind, e.path, e.change, e.actor, e.step) for e in branch.log(since=start) if e.change]
@@ -43,6 +44,10 @@ def test_writes_are_logged_with_actor_and_step(branch, pair):
     assert "edit" not in {entry.kind for entry in branch.log()}
     steps = branch.steps(first.number, second.number)
     assert [(s.status, s.files, s.result) for s in steps] == [("done", 2, "planned"), ("done", 2, None)]
+    assert [(each.step, each.path) for each in branch.reads(first.number, second.number)] == [
+        (first.number, "/dir/new"),
+        (second.number, "/notes"),
+    ]
     (task,) = branch.tasks(actor=actor)
     assert {change.path for change in branch.diff(task=task.task)} >= {"/notes", "/moved"}
     assert [line.step for line in branch.blame("notes")] == [first.number, None, None, second.number]
@@ -219,3 +224,38 @@ def test_threads_lose_no_update(bare):
     with ThreadPoolExecutor(3) as threads:
         list(threads.map(count, range(3)))
     assert bare.read("now", "counter") == b"24"
+
+
+def test_overwrites_survive_encryption_backup_gc_and_purge(pair, tmp_path):
+    name, key = f"{pair.main.name}-kept", pgfs.create_key(tmp_path / "key")
+    first = os.urandom(3 << 19)
+    with pgfs.create(name, encrypt=True, key_file=key) as main:
+        main.write("f", first)
+        main.savepoint("first")
+        for content in (os.urandom(2 << 20), b"", b"short"):
+            main.write("f", content)
+        main.write("token", "a secret")
+        main.write("other", "stays")
+        assert main.check().ok
+        main.backup(tmp_path / "backup")
+        main.gc(keep="0s")
+        main.purge("token")
+        main.write("other", "after the purge")
+        assert [main.read(ref, "f") for ref in ("first", "now")] == [first, b"short"]
+        assert (names(main), main.check().ok) == (["f", "other"], True)
+    pgfs.restore_backup(tmp_path / "backup", name=f"{name}-restored")
+    with pgfs.open(name=f"{name}-restored", key_file=key) as restored:
+        assert [restored.read(ref, "f") for ref in ("first", "now")] == [first, b"short"]
+
+
+def test_a_write_token_may_write_and_a_read_token_may_not(pair, bare):
+    name = f"{bare.name}/{bare.branch}"
+    with pgfs.open(name=name, dsn=pair.main.create_token("write").dsn) as writer, writer.step("write", actor="guest"):
+        writer.write("f", "first")
+        writer.write("f", "second")
+        writer.write("large", os.urandom(1 << 20))
+        writer.remove("large")
+    with pgfs.open(name=name, dsn=pair.main.create_token("read").dsn) as reader:
+        assert reader.read("now", "f") == b"second"
+        with pytest.raises(pgfs.RefusedError):
+            reader.write("f", "third")

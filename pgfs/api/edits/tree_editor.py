@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from pgfs import processes
-from pgfs.api import read_checks
+from pgfs.api import read_checks, step_reads
 from pgfs.api.edits import atomic_edit
 from pgfs.api.edits.content_intake import ContentIntake, Data, is_small
 from pgfs.api.handle import WorkspaceHandle
@@ -42,6 +42,7 @@ class TreeEditor:
         workspace.require_writable_place()
         self._workspace, self._call = workspace, workspace.connection.call
         database, branch = workspace.connection.database, workspace.branch
+        self._record_read = step_reads.recorder(workspace.connection, branch)
         previous = left = None
         with suppress(IndexError):
             previous, left = workspace.last_edit.pop()
@@ -151,6 +152,7 @@ class TreeEditor:
         content = self._call(file_calls.content_of(draft, path, entry))
         if check := self._read_check:
             self._call(check.require("read", {entry.inode: paths.spelled(path)}))
+        self._record_read(paths.spelled(path))
         return content
 
     def _look(self, path: PathLike) -> tuple[bytes, DraftEntry]:

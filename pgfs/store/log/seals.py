@@ -43,6 +43,12 @@ async def purges(database: Database, workspace: int) -> int:
     )
 
 
+async def last_purge(database: Database, workspace: int) -> int:
+    """The number of the latest purge's seal, or 0."""
+    query = "select coalesce(max(id), 0) from pgfs_data.seal where workspace = $1 and kind = 'purge'"
+    return int(await database.value(query, workspace))
+
+
 async def append(connection: Connection, workspace: int, kind: Kind, actor: str | None, change: int) -> None:
     """Adds `change` to the sum. Call it in the upkeep_locks.transaction() that changes the rows."""
     last = await connection.fetchrow(
