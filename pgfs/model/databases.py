@@ -8,8 +8,8 @@ from pgfs.errors import UsageError
 from pgfs.model.limits import DATABASES
 
 DEFAULT_VARIABLE = "DATABASE_URL"
-DEFINITION, DATA = "database.json", "data"
-"""The names in a database's directory."""
+DEFINITION, DATA, SNAPSHOT = "database.json", "data", "snapshot"
+"""The names in a database's directory. An attached database has a snapshot instead of data."""
 ADMINISTRATOR = "postgres"
 """The role for pgfs's own statements. Clients have a role that is named after the database."""
 SERVER_ACTOR = "pgfs"
@@ -19,13 +19,36 @@ _NAME, _VARIABLE = re.compile(r"[a-z][a-z0-9_-]{0,29}"), re.compile(r"[A-Za-z_][
 _TAKEN = re.compile(r"postgres|template[01]|public|none|pg_.*")
 
 
-class Definition(msgspec.Struct, frozen=True):
+class Address(msgspec.Struct, frozen=True):
+    """What a URL says about where a database is. It has no password."""
+
+    host: str
+    port: int
+    user: str
+    database: str
+
+    def __str__(self) -> str:
+        return f"{self.user}@{self.host}:{self.port}/{self.database}"
+
+
+class Attachment(msgspec.Struct, frozen=True):
+    """How to reach a database that lives elsewhere."""
+
+    address: Address
+    env_file: str
+    """Where to look for the variable if the environment lacks it, from the tree's root."""
+    max_bytes: int
+
+
+class Definition(msgspec.Struct, frozen=True, omit_defaults=True):
     """The content of database.json."""
 
     variable: str
     """The variable that holds its URL."""
     postgresql: int
     """The major version that its data needs."""
+    attached: Attachment | None = None
+    """None for a database that lives in the branch."""
 
 
 class DevelopmentDatabase(msgspec.Struct, frozen=True):

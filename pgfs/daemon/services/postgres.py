@@ -45,14 +45,14 @@ _LAUNCH = 'exec 9>"$1" && flock -w 5 9 && rm -f "$2/postmaster.pid" && shift 2 &
 
 
 def defined_in(top: Path) -> dict[str, Definition]:
-    """The databases of a mounted tree, by name."""
+    """The databases that live in a mounted tree, by name. Attached ones are left out."""
     found = {}
     try:
         for name in sorted(os.listdir(top / DATABASES[1:])):
             found[name] = decoded(name, (top / DATABASES[1:] / name / DEFINITION).read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         pass
-    return found
+    return {name: each for name, each in found.items() if not each.attached}
 
 
 def decoded(name: str, content: bytes) -> Definition:
