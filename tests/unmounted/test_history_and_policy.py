@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import pgfs
+from pgfs.store.log.rows import Batch
+from tests.support.consoles import Console
 from tests.support.harness import wait_until
 
 
@@ -259,3 +261,28 @@ def test_a_write_token_may_write_and_a_read_token_may_not(pair, bare):
         assert reader.read("now", "f") == b"second"
         with pytest.raises(pgfs.RefusedError):
             reader.write("f", "third")
+
+
+def test_the_console_shows_a_step_once_and_other_writes_as_edits(pair, bare):
+    with bare.step("the-tool"):
+        bare.write("inside", "x")
+    bare.write("outside", "x")
+    with Console(pair.ours.machine, "-w", f"{bare.name}/{bare.branch}") as console:
+        page = console.get("/").text
+    assert page.count("root Changed files") == 1
+    assert "Changed files A outside" in page
+    assert "the-tool A inside" in page
+
+
+def test_a_write_whose_reply_is_lost_is_made_once(bare, monkeypatch):
+    original, start = Batch.commit_if_free, bare.version()
+
+    async def unanswered(*arguments):
+        monkeypatch.undo()
+        assert await original(*arguments)
+        raise pgfs.UnavailableError("The connection was lost.", "")
+
+    monkeypatch.setattr(Batch, "commit_if_free", unanswered)
+    assert bare.write("f", "x").version == bare.version()
+    assert Batch.commit_if_free is original
+    assert [entry.kind for entry in bare.log(since=start)] == ["create"]

@@ -31,7 +31,11 @@ with pgfs.create(name, source) as main:
 
 async def asynchronous():
     async with pgfs.aio.create(f"{name}-empty") as empty, empty.step("write", actor="agent") as step:
-        await asyncio.gather(*(empty.write(f"d/{n}", str(n)) for n in range(3)))
+        async def download(number):
+            for piece in (b"part ", b"%d" % number):
+                yield piece
+        await asyncio.gather(*(empty.write(f"d/{n}", download(n)) for n in range(3)))
+        assert await empty.read("now", "d/2") == b"part 2"
         async with empty.edit() as tree:
             await asyncio.gather(tree.rename("d/0", "zero"), tree.remove("d/1"), tree.mkdir("e"))
         try:

@@ -59,7 +59,11 @@ def test_each_kind_of_data(bare):
         tree.copy("file", "copy")
         assert tree.read("copy") == large
     assert {name: bare.read("now", name) == large for name in [*given, "copy"]} == dict.fromkeys([*given, "copy"], True)
-    for wrong in (None, 7, ["text"], [1, 2], io.StringIO("text"), "\ud800"):
+
+    async def asynchronous():
+        yield b""
+
+    for wrong in (None, 7, asynchronous(), ["text"], [1, 2], io.StringIO("text"), "\ud800"):
         with pytest.raises(pgfs.UsageError):
             bare.write("bytes", wrong)
     assert bare.read("now", "bytes") == large

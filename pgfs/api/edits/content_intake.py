@@ -1,7 +1,7 @@
 """Takes in the data that a program gives to write(), and cuts it into chunks."""
 
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain, islice
@@ -18,7 +18,7 @@ from pgfs.store.content import keyring
 from pgfs.store.content.file_content import Body, Buffer, cut
 from pgfs.transfer.tally import Tally
 
-Data = bytes | bytearray | memoryview | str | IO[bytes] | Iterable[bytes]
+Data = bytes | bytearray | memoryview | str | IO[bytes] | Iterable[bytes] | AsyncIterable[bytes]
 
 _LARGEST_HELD, _MOST_HELD = 256 << 10, 8 << 20
 _BLOCKS_READ_AHEAD = 8
@@ -105,6 +105,8 @@ def _pieces(data: Data) -> Iterator[bytes | bytearray | memoryview]:
                 yield data[start : start + BLOCK_SIZE].encode()
             except UnicodeEncodeError:
                 raise UsageError("The text has half a character, which UTF-8 cannot hold.", "give bytes") from None
+    elif isinstance(data, AsyncIterable):
+        yield from _awaited(data)
     elif hasattr(data, "read"):
         if isinstance(data, io.TextIOBase):
             raise UsageError("The file to write from is open in text mode.", 'open it with "rb"')
@@ -113,3 +115,22 @@ def _pieces(data: Data) -> Iterator[bytes | bytearray | memoryview]:
         yield data
     else:
         yield from data
+
+
+def _awaited(data: AsyncIterable[bytes]) -> Iterator[bytes]:
+    """pgfs.aio makes its calls in a thread, from which the event loop is asked for each piece."""
+    import anyio
+    import anyio.from_thread
+
+    pieces = aiter(data)
+
+    async def following() -> list[bytes]:
+        async for piece in pieces:
+            return [piece]
+        return []
+
+    try:
+        while found := anyio.from_thread.run(following):
+            yield found[0]
+    except anyio.NoEventLoopError:
+        raise UsageError("Only pgfs.aio can write from an async iterable.", "give an ordinary iterable") from None
