@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -184,3 +185,16 @@ def test_the_lowest_versions_that_are_declared_work(user, sources):
     use_fsspec(work)
     user.run("key", "create", user.scratch / "key")
     use_encryption(user)
+
+
+def test_pyfuse3_can_be_left_out(sources, tmp_path):
+    def requirements(wheel):
+        with zipfile.ZipFile(wheel) as archive:
+            (name,) = [name for name in archive.namelist() if name.endswith("/METADATA")]
+            return set(re.findall(r"^Requires-Dist: ([\w.-]+)", archive.read(name).decode(), re.MULTILINE))
+
+    command = [UV, "build", "-q", "--wheel", "--python", PYTHON, "--out-dir", tmp_path, sources["directory"]]
+    subprocess.run(command, env=os.environ | {"PGFS_NO_FUSE": "1"}, check=True, timeout=INSTALLING_SECONDS)
+    (without,) = tmp_path.glob("*.whl")
+    assert requirements(sources["wheel"]) ^ requirements(without) == {"pyfuse3"}
+    assert "pyfuse3" not in requirements(without)
