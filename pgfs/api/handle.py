@@ -111,11 +111,11 @@ class WorkspaceHandle:
         is_whole = location and location.root == "/" and location.record.branch.key == self.branch.key
         return str(location.top) if location and is_whole and location.record.at is None else None
 
-    def history(self) -> "History":
+    def history(self, only_now: bool = False) -> "History":
         """A reader that sees everything that this machine has written up to this call."""
         from pgfs.api.history import History
 
-        return History(self.connection, self.branch, self.path, self.caller)
+        return History(self.connection, self.branch, self.path, self.caller, only_now)
 
     def find_daemon(self) -> None:
         """Looks for the daemon again, since the branch may have been mounted or unmounted in the meantime."""

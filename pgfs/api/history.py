@@ -42,14 +42,17 @@ if TYPE_CHECKING:
 _SMALL_FILE_BYTES = 64 << 10
 
 
-def catch_up(connection: ServerConnection, workspace: int | None = None, seconds: float | None = None) -> None:
+def catch_up(
+    connection: ServerConnection, workspace: int | None = None, seconds: float | None = None, only: Branch | None = None
+) -> None:
     """Commits the writes that this machine has queued, in running mounts and in the spools of dead ones.
 
-    With `seconds`, it waits only that long for each mount.
+    With `seconds`, it waits only that long for each mount. With `only`, it leaves out all other branches.
     """
     database = connection.database
     # A workspace may have thousands of branches, and few of them are written here.
-    if not (keys := {record.branch.key for record in registry.records() if record.writes} | writers.with_queues()):
+    keys = {record.branch.key for record in registry.records() if record.writes} | writers.with_queues()
+    if not (keys := keys & {only.key} if only else keys):
         return
     ids = [int(key.rpartition("-")[2]) for key in keys]
     branches = {b.key: b for b in connection.call(workspaces.branches(database, workspace, ids)) if b.key in keys}
@@ -72,7 +75,9 @@ class History:
         branch: Branch,
         tree_path: Callable[[PathLike], str],
         caller: Callable[[], Caller] = identity.caller,
+        only_now: bool = False,
     ) -> None:
+        """With `only_now`, the caller reads no ref but "now", and so need not wait for the mounts of other branches."""
         self._caller = caller
         self.connection = connection
         self._call = connection.call
@@ -80,7 +85,7 @@ class History:
         self.branch = branch
         self.tree_path = tree_path
         self._trees = Trees(self._database, branch.workspace_id, lists_layer=False)
-        catch_up(connection, branch.workspace_id)
+        catch_up(connection, branch.workspace_id, only=branch if only_now else None)
 
     @functools.cached_property
     def read_check(self) -> "ReadCheck | None":

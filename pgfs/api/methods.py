@@ -103,9 +103,9 @@ def _version(history: History, ref: str = "now") -> str:
     return str(history.version(ref))
 
 
-def _read(history: History, ref: str, path: PathLike) -> bytes:
+def _read(workspace: WorkspaceHandle, ref: str, path: PathLike) -> bytes:
     """The whole content of a file at `ref`, or a symlink's target."""
-    return b"".join(history.cat(ref, path))
+    return b"".join(workspace.history(only_now=ref == "now").cat(ref, path))
 
 
 class WorkspaceMethods(Generic[Mode]):
@@ -193,7 +193,7 @@ class WorkspaceMethods(Generic[Mode]):
     drills = Method(on_handle(restore_drills.drills))
 
     version = Method(_on_history(_version))
-    read = Method(_on_history(_read))
+    read = Method(_read)
     effects = Method(_on_history(step_journal.effects))
     steps = Method(_on_history(step_journal.steps))
     tasks = Method(_on_history(task_summaries.tasks))

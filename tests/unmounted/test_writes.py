@@ -255,7 +255,7 @@ def test_a_write_and_a_read_take_one_query_each(pair, monkeypatch):
             queries.clear()
             fork.write("many/7", "second")
             assert fork.read("now", "many/7") == b"second"
-            assert len([query for query in queries if "database_identity" not in query]) == 2  # the mounts' branches
+            assert len(queries) == 2
 
             main.set_policy('protected = ["/many"]')
             monkeypatch.setenv("PGFS_ACTOR", "agent")
