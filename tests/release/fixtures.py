@@ -76,7 +76,8 @@ def migration_hashes():
 def spool_format():
     """All that an older pgfs must know to replay one."""
     records = (operations.Operation, operations.Caller, operations.Attributes)
-    names = [*(record.__struct_fields__ for record in records), *map(get_args, (operations.Kind, operations.Change))]
+    kinds = [kind for kind in get_args(operations.Kind) if kind != "edit"]  # a command commits that one, with no spool
+    names = [*(record.__struct_fields__ for record in records), kinds, get_args(operations.Change)]
     return {spool.MAGIC.decode(): list(map(list, names))}
 
 
