@@ -16,7 +16,7 @@ Entry = tuple[os.stat_result, int, tuple[int, int]]
 KIND = "fuse.host-of-pgfs"
 
 _ROOT = 1
-_CLOSED_KINDS = (b"fuse.pgfs", KIND.encode(), b"proc")
+_CLOSED_KINDS = (b"fuse.pgfs", b"fuse.scratch-of-pgfs", KIND.encode(), b"proc")
 _DEVICE_SHIFT = 48
 
 

@@ -89,10 +89,10 @@ def start(daemon: Daemon, name: str, definition: Definition) -> Path:
     place = databases.directory_of(name)
     data = daemon.record.path / place[1:] / DATA
     command: list[str | Path] = ["sh", "-c", _LAUNCH, "sh", host / "server.lock", data]
-    command += _unprivileged([programs(definition.postgresql)[0] / "postgres", "-D", data, "-k", host, "-p", str(PORT)])
+    command += unprivileged([programs(definition.postgresql)[0] / "postgres", "-D", data, "-k", host, "-p", str(PORT)])
     command += ["-c", "listen_addresses=", "-c", "restart_after_crash=off"]
     spec = ServiceSpec(
-        service_name(name), list(map(os.fsencode, command)), _environment(), [place.encode()], signal.SIGINT, True
+        service_name(name), list(map(os.fsencode, command)), environment(), [place.encode()], signal.SIGINT, True
     )
     for _ in range(3):  # a rollback may stop it while it starts
         birth = daemon.ask(protocol.StartService(spec), tuple[int, int])
@@ -101,7 +101,7 @@ def start(daemon: Daemon, name: str, definition: Definition) -> Path:
                 return host
             time.sleep(0.004)
     log = daemon.record.directory / "services" / f"{spec.name}.log"
-    raise UnavailableError(f"Database {name} did not start{_cause(log.read_text(errors='replace'))}.", f"read {log}")
+    raise UnavailableError(f"Database {name} did not start{cause_in(log.read_text(errors='replace'))}.", f"read {log}")
 
 
 def execute(host: Path, statement: str) -> None:
@@ -128,30 +128,30 @@ def _is_ready(data: Path, host: Path, birth: Birth) -> bool:
     return lines[:1] == [str(birth[1])] and [line.strip() for line in lines[7:8]] == ["ready"] and host.is_dir()
 
 
-def _unprivileged(command: Sequence[str | Path]) -> list[str | Path]:
+def unprivileged(command: Sequence[str | Path]) -> list[str | Path]:
     """PostgreSQL refuses to run as root, and another account could not enter root's mount."""
     return [*["unshare", "--map-user=1", "--map-group=1", "--"] * (os.geteuid() == 0), *command]
 
 
-def _environment() -> dict[str, str]:
+def environment() -> dict[str, str]:
     return {"PATH": os.defpath} | {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "TZ") if name in os.environ}
 
 
 def _run(command: Sequence[str | Path], given: str = "") -> None:
     done = subprocess.run(
-        _unprivileged(command),
+        unprivileged(command),
         input=given,
         capture_output=True,
         text=True,
         errors="replace",
-        env=_environment(),
+        env=environment(),
         cwd="/",
     )
     if done.returncode:
-        raise PgfsError(f"PostgreSQL could not create the database{_cause(done.stderr)}.", "pgfs doctor")
+        raise PgfsError(f"PostgreSQL could not create the database{cause_in(done.stderr)}.", "pgfs doctor")
 
 
-def _cause(log: str) -> str:
+def cause_in(log: str) -> str:
     marks = ("FATAL:", "PANIC:", "error:", "unshare:")
     causes = [line.partition(mark)[2] for line in log.splitlines()[-20:] for mark in marks if mark in line]
     return f": {causes[-1].strip().rstrip('.')}" if causes else ""

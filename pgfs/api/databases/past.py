@@ -1,0 +1,70 @@
+"""Runs a server on a database as it was at some version. The branch and its history are not touched."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+from pgfs import config
+from pgfs.api.databases import catalog
+from pgfs.api.databases.scratch_mount import ScratchMount
+from pgfs.api.databases.scratch_server import scratch_server
+from pgfs.api.databases.scratch_tree import ScratchTree
+from pgfs.api.databases.session import Session
+from pgfs.api.history import History
+from pgfs.errors import PgfsError
+from pgfs.model import databases
+from pgfs.model.dsn import Dsn
+from pgfs.model.versions import spell
+from pgfs.store.content import keyring
+from pgfs.store.trees import Trees
+
+
+class PastDatabase(NamedTuple):
+    dsn: Dsn
+    """For a role that can read everything, and change nothing."""
+    tree: ScratchTree | None = None
+    """The server's files, if they are those of history. A diff then reads only the pages that differ."""
+    next_transaction: int = 0
+    """Those files mention only transactions before this one."""
+
+
+@contextlib.contextmanager
+def database_at(history: History, name: str, version: int) -> Iterator[PastDatabase | None]:
+    """Yields None if the tree of that version has no such database."""
+    with contextlib.ExitStack() as held:
+        held.enter_context(history.connection.pinning(history.branch.workspace_id, version))
+        # Each kind of database has a context manager here.
+        if definition := catalog.definitions(history, spell(version)).get(name):
+            yield held.enter_context(_recovered(history, name, version, definition.postgresql))
+        else:
+            yield None
+
+
+@contextlib.contextmanager
+def _recovered(history: History, name: str, version: int, major: int) -> Iterator[PastDatabase]:
+    connection, workspace, view = history.connection, history.branch.workspace_id, history.view(spell(version))
+    path = f"{databases.directory_of(name)}/{databases.DATA}".encode()
+    if not (top := connection.call(Trees(connection.database, workspace).find_all(view, [path])).get(path)):
+        raise PgfsError(f"Database {name} has no data at {spell(version)}.", "try another ref")
+    with _file_of_pages(history) as pages, scratch_server(major) as server:
+        tree = ScratchTree(connection, workspace, view, top, pages)
+        tree.entries(tree.root).pop(b"postmaster.pid", None)  # it names the present's server
+        mount = ScratchMount(tree)
+        try:
+            mount.mount(server.data)
+            server.start()
+            with Session(connection, server.dsn("template1")) as session:
+                following = session.value("select pg_snapshot_xmax(pg_current_snapshot())::text")
+            yield PastDatabase(server.reader(connection, name, name), tree, int(following))
+        except PgfsError as error:
+            raise mount.failure or error from None
+
+
+def _file_of_pages(history: History) -> BinaryIO:
+    """An encrypted workspace's content stays off the disk."""
+    connection = history.connection
+    if connection.call(keyring.cipher(connection.database, history.branch.workspace_id)).is_encrypted:
+        return open(os.memfd_create("pgfs-db"), "r+b", buffering=0)
+    return tempfile.TemporaryFile(dir=config.private_directory("db"), buffering=0)
