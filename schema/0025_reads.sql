@@ -49,7 +49,8 @@ from pgfs_data.step_read r
 join pgfs_data.step s on s.workspace = r.workspace and s.id = r.step
 join pgfs_data.workspace w on w.id = r.workspace and w.deleted_at is null
 join pgfs_data.branch b on b.workspace = s.workspace and b.id = s.branch
-cross join pgfs_data.split_reads(r.paths) path;
+cross join pgfs_data.split_reads(r.paths) path
+where not path ^@ '/.pgfs-layer/';  -- those say that a step connected to a development database
 grant select on pgfs.reads to public;
 
 -- As in 0013, but for step_read.

@@ -48,7 +48,8 @@ def folded_lines(found: Overview, opener: str, most: int | None = LISTED_FOLDS) 
 def print_conflicts(conflicts: Iterable[Conflict]) -> None:
     rows = []
     for each in conflicts:
-        rows += [(each.kind, shown_path(each.path.lstrip("/") or "."), each.reason)]
+        place = each.path.rpartition("/")[2] if each.kind == "database" else each.path.lstrip("/") or "."
+        rows += [(each.kind, shown_path(place), each.reason)]
         rows += [("", "", each.choices)] * bool(each.choices)
     output.table(rows)
 

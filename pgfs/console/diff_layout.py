@@ -80,6 +80,7 @@ class Shown(NamedTuple):
     is_split: bool
     branch: str
     """The branch that has the history of the new side."""
+    databases: list[Difference]
 
 
 def lay_out(visit: Visit, changes: Changes) -> Shown:
@@ -106,9 +107,20 @@ def lay_out(visit: Visit, changes: Changes) -> Shown:
     more = max(0, len(folds) - _MOST_FOLDS)
     other = version and timeline.other_branch_of(visit.history, version)
     branch, is_split = other if other and "@" not in other else visit.branch_name, visit.text("layout") == "split"
-    folded = len(wanted) - len(listed)
+    folded = len(wanted) - len(listed) - len(found.databases)
     return Shown(
-        changes, files, folds[:_MOST_FOLDS], more, folded, found.repositories, counts, page, pages, is_split, branch
+        changes,
+        files,
+        folds[:_MOST_FOLDS],
+        more,
+        folded,
+        found.repositories,
+        counts,
+        page,
+        pages,
+        is_split,
+        branch,
+        found.databases,
     )
 
 

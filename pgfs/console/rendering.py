@@ -12,7 +12,7 @@ from pgfs.api import disk
 from pgfs.api.reading import timeline
 from pgfs.console.visit import Visit
 from pgfs.errors import PgfsError
-from pgfs.model import paths
+from pgfs.model import databases, paths
 from pgfs.model.limits import LAYER, LAYER_FILES
 from pgfs.model.timeline import Pulse
 from pgfs.model.versions import spell
@@ -70,6 +70,8 @@ def _duration(start: datetime, end: datetime) -> str:
 
 
 def _place(path: str) -> str:
+    if name := databases.name_in(paths.in_tree(path)):
+        return f"database {name}"
     if paths.is_within(paths.in_tree(path), [LAYER.encode()]):
         return f"sandbox:{path.removeprefix(LAYER_FILES).removeprefix(LAYER) or '/'}"
     return path.lstrip("/") or "/"

@@ -86,7 +86,7 @@ class Proxy:
         with server:
             backend = next((message[5:9] for message in greeting if message.startswith(b"K")), b"")
             if backend:
-                daemon.ask(protocol.AdoptBackend(int.from_bytes(backend), pid), type(None))
+                daemon.ask(protocol.AdoptBackend(int.from_bytes(backend), pid, host.name), type(None))
             if backend and fork:
                 text = f"This is the database of {fork.record.branch}, since this process works in that fork."
                 greeting.insert(

@@ -29,6 +29,7 @@ class Difference(msgspec.Struct, frozen=True):
     path: str
     change: str
     kind: str
+    """In an edit or a rollback's preview, a development database is one difference, of the kind "database"."""
     old_path: str | None = None
     similarity: int | None = None
     """Of a renamed file, in percent."""
@@ -85,7 +86,7 @@ class Rollback(msgspec.Struct, frozen=True):
 class Conflict(msgspec.Struct, frozen=True):
     path: str
     kind: str
-    """content, attributes, deletion, rename, collision, orphan, cycle or open."""
+    """content, attributes, deletion, rename, collision, orphan, cycle, database or open."""
     reason: str
     ours: str | None = None
     """In a revert, an undo or a redo, what preferring ours would do with the path."""

@@ -14,8 +14,11 @@ ADMINISTRATOR = "postgres"
 """The role for pgfs's own statements. Clients have a role that is named after the database."""
 SERVER_ACTOR = "pgfs"
 """The actor of a server's housekeeping. What a client changes is logged under the client's actor and step."""
+SHARED_MARK = "/shared"
+"""A step that connects is noted as a reader of the database's directory, and with this ending if it is not alone."""
 
 _NAME, _VARIABLE = re.compile(r"[a-z][a-z0-9_-]{0,29}"), re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_VERBS = {"added": "created", "deleted": "removed"}
 _TAKEN = re.compile(r"postgres|template[01]|public|none|pg_.*")
 
 
@@ -70,6 +73,17 @@ def name_in(path: bytes) -> str | None:
     """The database that a path belongs to."""
     top = DATABASES.encode() + b"/"
     return path[len(top) :].partition(b"/")[0].decode(errors="replace") if path.startswith(top) else None
+
+
+def of_state(path: bytes) -> str | None:
+    """As name_in(), but not for the snapshots of an attached database, which pgfs takes by itself."""
+    name = name_in(path)
+    return name if name and path.split(b"/")[4:5] in ([DEFINITION.encode()], [DATA.encode()]) else None
+
+
+def described(name: str, change: str = "modified") -> str:
+    """As in "database shop changed"."""
+    return f"database {name} {_VERBS.get(change, 'changed')}"
 
 
 def validate_name(name: str) -> None:

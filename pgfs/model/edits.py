@@ -67,6 +67,8 @@ class Detail(msgspec.Struct, frozen=True, omit_defaults=True):
     taken: RevertedWork | None = None
     step: int | None = None
     """In place of `reverses`, for the undo of a step that has no version of its own on this branch."""
+    databases: dict[str, int | None] = {}
+    """The development databases that the edit changed, each with the version that it took it from, if any."""
     clock: ClockChange | None = None
     """Unlike the other fields, this may be set on any operation."""
 

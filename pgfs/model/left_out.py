@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from pgfs.model import paths
+from pgfs.model import databases, paths
 from pgfs.model.operations import Attributes, Operation
 from pgfs.util.text import count, listed
 
@@ -30,7 +30,8 @@ class LeftOut:
         self.tracked |= other.tracked
 
     def spelled(self) -> list[str]:
-        return [paths.spelled(path) for path in sorted({*self.files, *self.directories})]
+        files = (path for path in self.files if not databases.name_in(path))
+        return [paths.spelled(path) for path in sorted({*files, *self.directories})]
 
     def warnings(self, fate: str = "left out") -> list[str]:
         within: defaultdict[bytes | None, list[bytes]] = defaultdict(list)
@@ -43,6 +44,10 @@ class LeftOut:
             found.append(f"{cause}: {_listed(alone, _NAMED)}.")
         for top, files in within.items():
             assert top
+            if name := databases.name_in(top):
+                cause = f"Database {name} was {fate}, since gc has thinned its data of that time."
+                found.append(f"{cause} To take it from a savepoint: {self.directories[top]}.")
+                continue
             found.append(
                 f"All of {paths.spelled(top)}{' that git does not track' * (top in self.tracked)} was {fate},"
                 f" since gc has thinned {_listed(files, 3)}. To regenerate it: {self.directories[top]}."

@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 import msgspec
 
 from pgfs.model.changes import Difference, RepositoryChange
+from pgfs.model.databases import described
 from pgfs.model.history import Removal
 from pgfs.util.text import listed
 
@@ -55,6 +56,7 @@ class Overview(msgspec.Struct, frozen=True):
     """Ignored files that no build can make again, such as .env and databases. They are never folded."""
     folds: list[Fold] = []
     repositories: list[RepositoryChange] = []
+    databases: list[Difference] = []
 
     @property
     def shown(self) -> list[Difference]:
@@ -66,11 +68,12 @@ class Overview(msgspec.Struct, frozen=True):
         return list(dict.fromkeys([*self.shown, *differences]))
 
     def folded_lines(self, most: int | None = None, opener: str = "") -> Iterator[str]:
-        """A line for each repository, and for the `most` largest folds. Paths are not escaped.
+        """A line for each database and repository, and for the `most` largest folds. Paths are not escaped.
 
         `opener` ends the line of each fold, and says how to see its files.
         """
         ending = f"; {opener}" * bool(opener)
+        yield from (described(each.path.rpartition("/")[2], each.change) for each in self.databases)
         for repository in self.repositories:
             yield describe_repository(repository)
         folds = self.folds

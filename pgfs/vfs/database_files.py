@@ -2,17 +2,19 @@
 
 import errno
 import os
+from collections.abc import Collection
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from pgfs import processes
-from pgfs.model.databases import SERVER_ACTOR
+from pgfs.model.databases import SERVER_ACTOR, SHARED_MARK, directory_of
 from pgfs.model.limits import DATABASES, LAYER
-from pgfs.model.operations import Caller, Operation
+from pgfs.model.operations import ROOT, Caller, Operation
 from pgfs.vfs.callers import Callers
 from pgfs.vfs.gate import refusal
 from pgfs.vfs.handles import Handle
+from pgfs.vfs.reads import NewRead
 from pgfs.vfs.recovery_log import RecoveryLog, RecoveryTable
 
 TOP = DATABASES.encode()
@@ -31,12 +33,26 @@ class DatabaseFiles:
         self._callers = callers
         self.backends: RecoveryTable[tuple[int, Caller]] = recovery.table("backends", tuple[int, Caller])
         """For each server process that has a client, the client's pid, and who it was when it connected."""
+        self._visitors: set[tuple[int, str]] = set()
+        """Each open step that has connected, with the database's name."""
 
-    async def adopt(self, backend: int, client: int) -> None:
+    async def adopt(self, backend: int, client: int, name: str, open_steps: Collection[int]) -> list[NewRead]:
+        """Returns notes of the steps that use the database, and of those that are not alone in that.
+
+        The server writes some commits itself. These notes tell a revert whose those can be.
+        """
         caller = (await self._callers.inspect(client, os.geteuid(), b"")).caller_of_write(client, b"")
         for ended in [pid for pid in self.backends if not processes.find(pid)]:
             self.backends.remove(ended)
         self.backends.put(backend, (client, caller))
+        top, own = directory_of(name), [caller.step] if caller.step else []
+        self._visitors = {(step, each) for step, each in self._visitors if step in open_steps} | {
+            (s, name) for s in own
+        }
+        is_alone = all(other.step == caller.step for _, other in self.backends.values())
+        disturbed = [step for step, each in self._visitors if each == name and (step != caller.step or not is_alone)]
+        marks = [(step, top) for step in own] + [(step, top + SHARED_MARK) for step in disturbed]
+        return [(step, path.encode(), ROOT) for step, path in marks]
 
     def writer(self, handle: Handle, path: bytes) -> Caller:
         """A backend writes the log when its client commits. It writes other files whenever it needs room."""

@@ -19,6 +19,7 @@ from pgfs.errors import NoRoomError, UnavailableError
 from pgfs.history.builds.edit_times import choose_times
 from pgfs.history.edits import affected_files, draft_patches, log_files, removals
 from pgfs.history.edits.draft import Draft
+from pgfs.history.edits.previews import past_housekeeping
 from pgfs.history.git import events
 from pgfs.model import conflict_choices, previews
 from pgfs.model.changes import Conflict, Edit
@@ -81,7 +82,8 @@ def apply(
         found = blocking_programs.find(workspace, question) + blocking_programs.mounts_in_the_way(
             workspace, draft, programs
         )
-        _require_applicable(draft, found, expect, dry_run)
+        current = call(past_housekeeping(database, branch.workspace_id, expect, tip_of(draft.view), draft.source))
+        _require_applicable(draft, found, current, dry_run)
         return question, found
 
     def drafted(head: int, ready: Draft | None = None) -> tuple[Draft, protocol.FindPrograms, Edit]:

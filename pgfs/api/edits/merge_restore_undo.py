@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from pgfs.api import policy_checks, read_checks
-from pgfs.api.edits import atomic_edit, revert_replay
+from pgfs.api.edits import atomic_edit, pending_commits, revert_replay
 from pgfs.api.edits.revert_replay import RevertOptions, ShowEffects
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.daemon.control import protocol
@@ -145,10 +145,12 @@ def atomic(workspace: WorkspaceHandle) -> Iterator[None]:
     """
     workspace.require_writable()
     _unrelated_writers(workspace)  # the first request makes the mount start recording them
+    pending_commits.write_out(workspace)
     start = _version(workspace, "now")
     try:
         yield
     except BaseException:
+        pending_commits.write_out(workspace)
         workspace.flush()
         atomic_edit.apply(workspace, "revert", partial(take_back, start=start, spared=_unrelated_writers(workspace)))
         raise

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from pgfs.api import identity, policy_checks
 from pgfs.api.arguments import checked_steps
-from pgfs.api.edits import atomic_edit
+from pgfs.api.edits import atomic_edit, pending_commits
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.steps import command_step, task_journal
 from pgfs.api.steps.run_namespace import RunContext, run_context
@@ -142,6 +142,7 @@ def take_back(workspace: WorkspaceHandle, kind: Kind, build: atomic_edit.Build, 
     if options.inverses not in get_args(Inverses):
         raise UsageError(f"{options.inverses!r} is not a valid choice for inverses.", 'use "run", "retry" or "skip"')
     database, call, branch = workspace.connection.database, workspace.connection.call, workspace.branch
+    pending_commits.write_out(workspace)
     apply = partial(atomic_edit.apply, workspace, kind, build, programs=options.programs)
     if not call(effects.exist(database, branch.workspace_id)):
         return apply(options.dry_run, options.expect)

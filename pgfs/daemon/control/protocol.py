@@ -312,6 +312,7 @@ class AdoptBackend(Repeatable):
 
     backend: Pid
     client: Pid
+    database: str
 
 
 class Descends(Repeatable):

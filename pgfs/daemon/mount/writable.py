@@ -76,6 +76,7 @@ class WritableMount(BranchMount):
             record, state, core.files, live, sandbox, services, checkpoints, database,
             lambda: self._lease_loop.seen.has_company,
         )  # fmt: skip
+        self._databases.open_steps = steps.running.numbers
         self._requests = WritableRequests(
             core, live, steps, sandbox, checkpoints, programs, purges, self._gc_schedule, self._update_siblings,
             super().answer,

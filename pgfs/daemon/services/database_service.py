@@ -6,7 +6,7 @@ import logging
 import os
 import socket
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import trio
 
@@ -31,6 +31,7 @@ class DatabaseService:
         self._core, self._services = core, services
         self._endpoints, self._turn = Endpoints(core.record.branch), trio.Lock()
         self._kept = core.record.directory / "services" / "kept"
+        self.open_steps: Callable[[], list[int]] = list
         if not core.is_takeover:
             self._kept.unlink(missing_ok=True)
 
@@ -56,7 +57,10 @@ class DatabaseService:
             case protocol.ListServices():
                 return list(self._services.running)
             case protocol.AdoptBackend():
-                await self._core.state.database_files.adopt(request.backend, request.client)
+                state, steps = self._core.state, self.open_steps()
+                state.reads.note(
+                    await state.database_files.adopt(request.backend, request.client, request.database, steps)
+                )
             case protocol.Descends():
                 core, view = self._core, self._core.state.loader.view
                 workspace = core.record.branch.workspace_id

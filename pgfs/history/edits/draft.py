@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from pgfs.errors import PgfsError
 from pgfs.history.builds.new_times import NewTimes
 from pgfs.history.trees.tree_reader import kind_of
-from pgfs.model import limits, paths
+from pgfs.model import databases, limits, paths
 from pgfs.model.branches import Branch
 from pgfs.model.changes import Conflict, Difference
 from pgfs.model.clock import file_time
@@ -28,6 +28,7 @@ _MAKING: dict[int, Kind] = {stat.S_IFREG: "create", stat.S_IFDIR: "mkdir", stat.
 _DIRECTORY_SIZE = 4096
 _FEWEST_NUMBERS = 64
 _COARSE_DEPTH = 3
+_IN_DATABASES = f"{limits.DATABASES}/".encode()
 _MOST_FOLLOWED, _MOST_LOOKUPS = 100_000, 64
 
 
@@ -57,6 +58,8 @@ class Draft:
         self.source: int | None = None
         """The version that the edit takes its files from."""
         self.detail = Detail()
+        self.database_sources: dict[str, int] = {}
+        """The version that each development database is taken from."""
         self.reversed_kind: str | None = None
         self.reversed_step: int | None = None
         self.is_worth_logging = False
@@ -336,11 +339,19 @@ class Draft:
     def changes(self) -> list[Difference]:
         """The differences to report. An added or deleted directory is listed only if none of its entries is."""
         implied = {paths.split(path)[0] for path, _, _, _ in self._changes}
-        return [
+        found = [
             Difference(paths.spelled(path), change, kind_of(mode), None if old is None else paths.spelled(old))
             for path, change, mode, old in sorted(self._changes, key=lambda change: change[0])
             if not (path in implied and change in ("added", "deleted") and stat.S_ISDIR(mode))
+            and not path.startswith(_IN_DATABASES)
         ]
+        whole = {path: change for path, change, _, _ in self._changes if path.startswith(_IN_DATABASES)}
+        tops = map(databases.directory_of, self._changed_databases())
+        return found + [Difference(top, whole.get(top.encode(), "modified"), "database") for top in tops]
+
+    def _changed_databases(self) -> list[str]:
+        inside = (path for path, _, _, _ in self._changes if path.startswith(_IN_DATABASES))
+        return sorted(set(filter(None, map(databases.of_state, inside))))
 
     def spare_others(self, preferred: Side | None) -> None:
         """Forbids replacing files that other actors have open for writing, unless theirs is preferred."""
@@ -355,9 +366,10 @@ class Draft:
         root = await self.find(b"")
         assert root
         span = None if self.returns_to_source else len(self.operations)
+        detail = replace(self.detail, databases={n: self.database_sources.get(n) for n in self._changed_databases()})
         header = Operation(
             self.kind, self.caller, ROOT, b"/", root.attributes, self._opening_states,
-            span=span, source=self.source, detail=self.detail.encoded(),
+            span=span, source=self.source, detail=detail.encoded(),
         )  # fmt: skip
         return self.removals.add_to(header)
 
@@ -447,7 +459,7 @@ class Draft:
             name in (b"", b".", b"..")
             or b"\0" in name
             or path == b"/" + limits.PAST_DIRECTORY
-            or (self.kind in ("import", "init") and path == limits.LAYER.encode())
+            or (self.kind in ("import", "init") and (path == limits.LAYER.encode() or path.startswith(_IN_DATABASES)))
         ):
             fault = "that name is reserved"
         elif len(name) > limits.MAX_NAME_BYTES:

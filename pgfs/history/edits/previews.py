@@ -4,6 +4,7 @@ from collections.abc import Collection
 from datetime import UTC, datetime, timedelta
 
 from pgfs.errors import StaleError
+from pgfs.history.databases import timeline
 from pgfs.history.trees.diff import Change, Comparison
 from pgfs.model import paths, previews
 from pgfs.model.blocks import block_count
@@ -46,7 +47,25 @@ async def changed_since(database: Database, workspace: int, seen: Reviewed, head
                 path = change.difference.path
                 if not (seen.is_waived(path) or (path in seen.logs and await _has_only_grown(comparison, change))):
                     found.add(path)
+    if seen.head != head:
+        changed = await timeline.differences(database, workspace, await trees.view(seen.head), await trees.view(head))
+        found.update(each.path for each in changed if not seen.is_waived(each.path))
     return sorted(found)
+
+
+async def past_housekeeping(
+    database: Database, workspace: int, expect: str | None, head: int, source: int | None
+) -> str | None:
+    """`expect` for the present versions, if only the housekeeping of a database has moved the trees since."""
+    if expect is None:
+        return None
+    versions, mark, allowed = expect.partition("?")
+    seen, present = [int(each[1:]) for each in versions.strip().split(":")], list(filter(None, (head, source)))
+    if len(seen) == len(present) and all(
+        [await timeline.is_housekeeping(database, workspace, *pair) for pair in zip(seen, present, strict=True)]
+    ):
+        return previews.seen(head, source) + mark + allowed
+    return expect
 
 
 async def require_current(
@@ -54,7 +73,7 @@ async def require_current(
 ) -> None:
     """Raises if any path has changed since the preview. Both versions must be committed."""
     if not (seen := previews.reviewed(expect)):
-        previews.require_current(expect, head, source)
+        previews.require_current(await past_housekeeping(database, workspace, expect, head, source), head, source)
     elif changed := await changed_since(database, workspace, seen, head, source):
         raise StaleError(f"{changed[0]} has changed since the preview, so nothing was changed.", "look again")
 

@@ -4,18 +4,20 @@ import stat
 
 from msgspec.structs import replace
 
+from pgfs.errors import ThinnedError
 from pgfs.history.builds.outputs import find_stored
+from pgfs.history.databases import timeline
 from pgfs.history.edits.draft import Draft
 from pgfs.history.git import locks
 from pgfs.history.trees import thinned_files
 from pgfs.history.trees.diff import Comparison
 from pgfs.history.trees.tree_reader import kind_of
-from pgfs.model import paths
+from pgfs.model import databases, paths
 from pgfs.model.branches import Branch
 from pgfs.model.changes import Difference
 from pgfs.model.left_out import Removals
 from pgfs.model.operations import Caller
-from pgfs.model.versions import View
+from pgfs.model.versions import View, spell, tip_of
 from pgfs.store.pg.database import Database
 
 
@@ -26,6 +28,11 @@ async def for_tree(database: Database, branch: Branch, view: View, present: View
         await thinned_files.of_tree(database, workspace, view),
         await locks.in_tree(database, workspace, view),
     )
+    if present and (names := sorted(set(filter(None, map(databases.of_state, left.files))))):
+        raise ThinnedError(
+            f"gc has thinned database {names[0]} as it was then, so nothing was changed.",
+            f"savepoints keep it; to take back only the files: pgfs restore {spell(tip_of(view))} .",
+        )
     if not (left or locked):
         return Removals()
     draft, doomed = Draft(database, branch, view, "rollback", Caller()), {*left.files, *left.directories}
@@ -50,6 +57,7 @@ async def for_tree(database: Database, branch: Branch, view: View, present: View
 async def changes(database: Database, workspace: int, old: View, new: View, removals: Removals) -> list[Difference]:
     """What a rollback from `old` to `new` would change, including its removals."""
     found = await Comparison(database, workspace, old, new).differences()
+    found += await timeline.differences(database, workspace, old, new)
     if not removals.paths:
         return found
     present = await find_stored(database, workspace, old, removals.paths)

@@ -1,15 +1,17 @@
 """`pgfs restore`: makes chosen paths as they are in another tree."""
 
+import shlex
 import stat
 from collections.abc import Collection
 
-from pgfs.errors import PgfsError
+from pgfs.errors import PgfsError, UsageError
 from pgfs.history.edits.draft import Draft
 from pgfs.history.edits.file_copier import Copier
 from pgfs.history.edits.work_choice import WorkChoice, first_of_another
 from pgfs.history.trees.changed_subtrees import ChangedSubtrees
 from pgfs.history.trees.nodes import Tree
-from pgfs.model import paths
+from pgfs.model import databases, paths
+from pgfs.model.limits import DATABASES, LAYER
 from pgfs.model.versions import View, distance, missing_from
 from pgfs.store.content import slices
 
@@ -21,6 +23,14 @@ async def restore(
 ) -> None:
     """If `ref`, the source's name, is given, a path that neither tree has is an error."""
     draft.source, view = source, await draft.trees.view(source)
+    for path in wanted:
+        if paths.is_within(path, [DATABASES.encode()]) or (
+            path == LAYER.encode() and any([await draft.trees.find(each, DATABASES) for each in (view, draft.view)])
+        ):
+            raise UsageError(
+                "The files of a database work only together, so they are not restored by path.",
+                f"pgfs db restore {databases.name_in(path) or 'NAME'} {shlex.quote(ref or 'REF')}",
+            )
     subtrees = ChangedSubtrees(draft.database, draft.branch.workspace_id, lists_layer=False, on_listed=draft.remember)
     if b"" in wanted or distance(draft.view, view) < _OPERATIONS_WORTH_READING:
         await subtrees.narrow([draft.view, view])

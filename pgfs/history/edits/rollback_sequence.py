@@ -54,7 +54,7 @@ class RollbackSequence(ABC):
         doomed = await self.query(lambda: removals.for_tree(self.database, self.branch, target, None))
         async with self.holding_writes():
             present = await self.present()
-            if doomed.depend_on_present:
+            if doomed.depend_on_present or doomed.left_out:
                 doomed = await self.query(lambda: removals.for_tree(self.database, self.branch, target, present))
             self._times = await self.query(lambda: times_for_rollback(self.database, self.branch, present, target))
         async with self.holding_all_requests():  # nothing may be awaited between the two blocks, or a write gets in

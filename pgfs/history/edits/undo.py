@@ -5,6 +5,7 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from pgfs.errors import ConflictError, PgfsError
+from pgfs.history.databases import reversal, timeline
 from pgfs.history.edits.actions import Actions, Direction, Target
 from pgfs.history.edits.draft import Draft
 from pgfs.history.edits.work_choice import WorkChoice, any_of_another
@@ -12,7 +13,7 @@ from pgfs.history.journal import steps
 from pgfs.history.merge import tree_merge
 from pgfs.history.revert import tree_revert
 from pgfs.model.edits import Side
-from pgfs.model.versions import distance, from_on
+from pgfs.model.versions import distance, from_on, tip_of
 from pgfs.util.text import shortened
 
 
@@ -24,9 +25,12 @@ async def reverse(
     _, action, entry = await _next(draft, actions, direction) if ref is None else await actions.named(ref, direction)
     if action.step and entry.kind == "step":
         await tree_revert.revert(draft, await tree_revert.choose_steps(draft, [action.step], includes_late), preferred)
-    elif distance(draft.view, await draft.trees.view(entry.after)):
+    elif distance(draft.view, await draft.trees.view(entry.after)) and not await timeline.is_housekeeping(
+        draft.database, draft.branch.workspace_id, entry.after, tip_of(draft.view)
+    ):
         draft.spare_others(preferred)
         await tree_merge.replay(draft, entry.after, entry.before, preferred)
+        await reversal.apply(draft, await reversal.of_edit(draft, entry.before, entry.after), preferred)
     else:
         draft.source, draft.returns_to_source = entry.before, True
     draft.detail = replace(draft.detail, reverses=entry.version or None, step=None if entry.version else action.step)

@@ -22,6 +22,8 @@ async def fold(
     repositories: Sequence[RepositoryChange] | None = None,
 ) -> Overview:
     """See api/reading/overview.py."""
+    in_databases = [each for each in differences if each.kind == "database"]
+    differences = [each for each in differences if each.kind != "database"]
     generated = await classify(GeneratedPaths(database, workspace, [new, old]), differences)
     named = {above for path in opened for above in paths.upwards(paths.in_tree(path))}
     sources, candidates, in_git = [], [], list[Difference]()
@@ -52,7 +54,7 @@ async def fold(
     else:
         tops = {paths.spelled(generated[each].top) for each in in_git}
         repositories = [each for each in repositories if each.path in tops]
-    return Overview(sources, kept, [folds[path] for path in sorted(folds)], list(repositories))
+    return Overview(sources, kept, [folds[path] for path in sorted(folds)], list(repositories), in_databases)
 
 
 async def classify(known: GeneratedPaths, differences: Sequence[Difference]) -> dict[Difference, Generated]:

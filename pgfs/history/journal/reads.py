@@ -5,16 +5,18 @@ from collections.abc import Collection, Iterator, Sequence
 
 from pgfs.model import credentials, paths
 from pgfs.model.branches import Branch
+from pgfs.model.limits import LAYER
 from pgfs.model.steps import Read
 from pgfs.store.pg.database import Database
 
 # Each step's paths come as one text, which takes a tenth of the memory of a row for each.
-_BY_STEP = """
+_BY_STEP = f"""
     select b.name, s.id, s.actor, own.paths
     from pgfs_data.step s join pgfs_data.branch b on b.workspace = $1 and b.id = s.branch,
          lateral (select string_agg(path, '/' order by path collate "C") as paths
                   from pgfs_data.step_read r, pgfs_data.split_reads(r.paths) path
-                  where r.workspace = $1 and r.step = s.id and ($3::text is null or path ~ $3)) own
+                  where r.workspace = $1 and r.step = s.id and ($3::text is null or path ~ $3)
+                    and not path ^@ '{LAYER}/') own
     where s.workspace = $1 and s.id = any($2) and own.paths is not null order by s.id
 """
 _PATH = re.compile(r"(/.+?)(?:/(?=/)|\Z)", re.DOTALL)

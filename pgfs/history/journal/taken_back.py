@@ -107,6 +107,7 @@ async def of_steps(database: Database, branch: Branch, session: str, found: list
 
 async def of_files(database: Database, branch: Branch, found: list[Reversal]) -> str:
     """Says which files the reversals changed."""
+    from pgfs.history.databases import timeline
     from pgfs.history.generated import folding
 
     workspace, trees = branch.workspace_id, Trees(database, branch.workspace_id)
@@ -114,6 +115,7 @@ async def of_files(database: Database, branch: Branch, found: list[Reversal]) ->
     for each in found[-_NAMED_TASKS:]:
         old, new = await trees.view(each.before), await trees.view(each.last)
         differences = await Comparison(database, workspace, old, new, part="tree").differences()
+        differences += await timeline.differences(database, workspace, old, new)
         overview = await folding.fold(database, workspace, differences, old, new)
         changed |= {one.path: one.change for one in overview.shown if one.kind != "directory"}
         folded += overview.folded_lines(_NAMED_FOLDS)

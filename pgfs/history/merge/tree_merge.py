@@ -8,6 +8,7 @@ from itertools import pairwise, product
 
 from pgfs.errors import PgfsError, UsageError
 from pgfs.history import thinning
+from pgfs.history.databases.timeline import DatabaseTimeline
 from pgfs.history.edits import log_files
 from pgfs.history.edits.draft import Draft
 from pgfs.history.edits.file_copier import Copier
@@ -25,10 +26,12 @@ from pgfs.history.merge.repositories import Repositories
 from pgfs.history.merge.text_merge import AdjacentLineMerger, TextMerger
 from pgfs.history.trees.changed_subtrees import ChangedSubtrees
 from pgfs.history.trees.nodes import Node, Tree, have_same_attributes
-from pgfs.model import paths
+from pgfs.model import databases, paths
 from pgfs.model.edits import Detail, Side
-from pgfs.model.versions import View, not_in_all, segment_of, tip_of
+from pgfs.model.limits import DATABASES, LAYER
+from pgfs.model.versions import View, not_in_all, segment_of, spell, tip_of
 
+_LAYER, _DATABASES = LAYER.encode(), DATABASES.encode()
 _SMALL_SIDE = 4
 """A side is small if it has made less than one in so many of the operations. A shortcut for it then costs little."""
 
@@ -52,7 +55,28 @@ async def merge(draft: Draft, source: int, options: MergeOptions) -> None:
     ancestry = await Ancestry.load(draft.database, draft.branch.workspace_id)
     bases = ancestry.bases(tip_of(draft.view), source)
     await _draft(draft, source, {path: await _as_taken(draft, source, base) for path, base in bases.items()}, options)
-    draft.warnings += await dependencies.advice(draft)
+    draft.warnings += await dependencies.advice(draft) + ([] if options.paths else await _databases_left(draft, source))
+
+
+async def _databases_left(draft: Draft, source: int) -> list[str]:
+    database, workspace = draft.database, draft.branch.workspace_id
+    if not (timeline := await DatabaseTimeline.load(database, workspace)).names:
+        return []
+    view, notes = await draft.trees.view(source), []
+    branch, is_head = await database.row(
+        "select b.name, b.head = $2 and b.deleted_at is null from pgfs_data.segment s join pgfs_data.branch b"
+        " on b.workspace = $1 and b.id = s.branch where s.workspace = $1 and s.number = pgfs_data.segment_of($2)",
+        workspace, source,
+    ) or ("", False)  # fmt: skip
+    ref = branch if is_head else spell(source)
+    for name in timeline.names:
+        if await timeline.is_ahead(name, view, draft.view):
+            if await draft.trees.find(view, databases.directory_of(name)):
+                way = f"To take its database in place of this branch's: pgfs db restore {name} {ref}"
+                notes.append(f"{ref} has changed database {name}, which a merge leaves alone. {way}")
+            elif await draft.trees.find(draft.view, databases.directory_of(name)):
+                notes.append(f"{ref} has removed database {name}, which a merge leaves alone.")
+    return notes
 
 
 async def _as_taken(draft: Draft, source: int, base: Base) -> Base:
@@ -225,7 +249,9 @@ class _Merge:
     async def _load(self, views: list[View], first: int = 0, ways: Container[bytes] | None = None) -> Tree:
         subtrees, self._trees = self._subtrees, {}
         pruner = GitPruner(subtrees) if self._options.includes_ignored else IgnoredPaths(subtrees, self._texts)
-        trees = await subtrees.load(await subtrees.roots(views), pruner, first, ways)
+        trees = await subtrees.load(await subtrees.roots(views), pruner, first, ways, _DATABASES)
+        if _LAYER in trees[-1] and await self._draft.find(_DATABASES):  # or the databases would go with it
+            trees[1].setdefault(_LAYER, trees[-1][_LAYER])
         for view, tree in zip(views, trees, strict=True):
             ignored = {path: node for path, node in tree.items() if node.is_pruned and path not in pruner.repositories}
             self._ignored[tip_of(view)] = ignored

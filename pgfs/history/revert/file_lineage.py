@@ -6,11 +6,12 @@ from itertools import groupby
 from operator import itemgetter
 from typing import NamedTuple, Self
 
-from pgfs.history.clauses import CHANGES_TREE, SETS_UP_SANDBOX
+from pgfs.history.clauses import CHANGES_TREE, IN_DATABASES, SETS_UP_SANDBOX
 from pgfs.history.edits.work_choice import IS_CHOSEN, IS_LATE
 from pgfs.history.revert import databases
 from pgfs.history.revert.chosen_work import ChosenWork
 from pgfs.model import database_files
+from pgfs.model.limits import LAYER
 from pgfs.model.operations import ROOT
 from pgfs.model.versions import View, view_within
 from pgfs.store import name_history
@@ -321,7 +322,8 @@ async def _events(database: Database, workspace: int, work: ChosenWork) -> list[
     rows = await database.fetch(
         f"""
         with sided as (
-            select o.version, case when o.version <@ $10::int8multirange then 'own' when not {IS_CHOSEN} then 'other'
+            select o.version, case when o.path = '{LAYER}' then 'other'  -- it may hold databases
+                                   when o.version <@ $10::int8multirange then 'own' when not {IS_CHOSEN} then 'other'
                                    when not $12 and {IS_LATE} then 'late' else 'own' end as side,
                    o.inode, o.mode, o.kind, o.replaced, o.origin, o.path,
                    coalesce(o.step = any(array(select id from pgfs_data.step
@@ -331,6 +333,7 @@ async def _events(database: Database, workspace: int, work: ChosenWork) -> list[
                    end as is_in_git
             from pgfs_data.log_in($1, $2) o
             where ({CHANGES_TREE} or {SETS_UP_SANDBOX} and o.kind = any($11)) and o.kind <> 'utimes' and o.span is null
+              and not {IN_DATABASES}
         ), touches as (
             select version, side || (kind = 'chown')::text as side, inode from sided
             union all

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from pgfs.errors import PgfsError, ThinnedError
 from pgfs.history import thinning
+from pgfs.history.databases import reversal
 from pgfs.history.edits import log_files
 from pgfs.history.edits.draft import Draft
 from pgfs.history.edits.work_choice import WorkChoice
@@ -67,14 +68,19 @@ async def revert(draft: Draft, choice: WorkChoice, preferred: Side | None, exclu
     work = await ChosenWork.find(database, workspace, draft.view, choice, whole)
     if choice.actor and (since := await thinning.whole_since(database, workspace, from_on(draft.view, choice.after))):
         draft.warnings.append(f"Any work before {spell(since)} stays: gc has thinned its history.")
-    if not work or work.is_taken_already:
+    if work and work.is_taken_already:
         return
-    draft.source, warnings = work.first - 1, len(draft.warnings)
+    warnings, databases = len(draft.warnings), await reversal.of_work(draft, draft.view, choice, excludes)
+    if not work:  # the server may have written its commits
+        await reversal.apply(draft, databases, preferred)
+        return
+    draft.source = work.first - 1
     draft.may_cut_off = None if preferred == "theirs" else choice.includes
     subtrees = ChangedSubtrees(database, workspace)
     if reverted := await _without_work(draft, subtrees, work, preferred, excludes, in_repositories=True):
         await Applier(draft, subtrees, reverted.arrangement.items, reverted.arrangement.layout).apply()
         await reverted.repositories.draft(reverted.links)
+    await reversal.apply(draft, databases, preferred)
     is_whole = preferred != "ours" and not (excludes or draft.left_out) and len(draft.warnings) == warnings
     draft.detail = Detail(taken=work.taken(is_whole and not choice.spared))
 
@@ -92,7 +98,13 @@ async def replay(draft: Draft, numbers: frozenset[int], preferred: Side | None) 
         return
     source = max(last for _, last in lasts)
     view = await draft.trees.view(source)
-    work = await ChosenWork.find(database, workspace, view, WorkChoice(numbers, includes_late=True))
+    choice = WorkChoice(numbers, includes_late=True)
+    draft.warnings += [
+        f"These steps changed database {name}, which a replay leaves alone. Run their commands again,"
+        f" or take the whole database as they left it: pgfs db restore {name} step:{max(numbers)}"
+        for name, _, _ in await reversal.of_work(draft, view, choice, None)
+    ]
+    work = await ChosenWork.find(database, workspace, view, choice)
     if not work:
         return
     if apart := [step for step, last in lasts if not includes(view, last)]:

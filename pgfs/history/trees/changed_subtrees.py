@@ -107,8 +107,9 @@ class ChangedSubtrees:
         pruner: Pruner | None = None,
         first: int = 0,
         ways: Container[bytes] | None = None,
+        without: bytes | None = None,
     ) -> list[Tree]:
-        """A tree for each top, with paths relative to it. With `ways`, it has only those paths.
+        """A tree for each top, with paths relative to it. With `ways`, it has only those paths. It lacks `without`.
 
         A subtree is left out if it is the same in all trees from the `first` on, whatever the others have there.
         """
@@ -127,7 +128,8 @@ class ChangedSubtrees:
                     is_aligned = place.is_aligned and _is_one_inode(nodes[first:])
                     if _is_unchanged(is_aligned, nodes[first:]) or (ways and place.path + b"/" + name not in ways):
                         continue
-                    child = _Position(place.path + b"/" + name, nodes, is_aligned)
+                    if (child := _Position(place.path + b"/" + name, nodes, is_aligned)).path == without:
+                        continue
                     for tree, node in zip(found, nodes, strict=True):
                         if node:
                             node.is_pruned = pruner is not None and await pruner.prunes(child.path, node)

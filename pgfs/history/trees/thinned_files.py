@@ -11,7 +11,7 @@ from pgfs.history import thinning
 from pgfs.history.git import git_files
 from pgfs.history.trees.changed_subtrees import ChangedSubtrees
 from pgfs.history.trees.nodes import Node
-from pgfs.model import database_files, installers, paths
+from pgfs.model import database_files, databases, installers, paths
 from pgfs.model.left_out import LeftOut
 from pgfs.model.versions import View, first_version, segment_of
 from pgfs.store.log import segments
@@ -64,10 +64,13 @@ async def around(subtrees: ChangedSubtrees, views: Sequence[View], lost: Collect
     left.files.update(sides)
     essential = {paths.split(path)[0] for path in lost if not path.endswith(_BY_PRODUCTS)}
     environments = await existing(above + b"/pyvenv.cfg" for each in essential for above in paths.upwards(each))
+    left_databases = {}
     for directory in {paths.split(path)[0] for path in lost}:
         way = list(paths.upwards(directory))[-2::-1]
         top = next((above for above in way if above.endswith(_CACHES)), None)
-        if top is None and directory in essential:
+        if owner := databases.name_in(directory):
+            left_databases[paths.in_tree(databases.directory_of(owner))] = f"pgfs db restore {owner} SAVEPOINT"
+        elif top is None and directory in essential:
             top = next((a for a in way if a.endswith(b"/node_modules") or a + b"/pyvenv.cfg" in environments), None)
         if top:
             left.directories[top] = "build again"
@@ -84,6 +87,7 @@ async def around(subtrees: ChangedSubtrees, views: Sequence[View], lost: Collect
         for name in await _tracked_by(subtrees, path, repository):
             if paths.is_within(tracked := paths.split(path)[0] + b"/" + name, left.directories):
                 left.tracked.update(paths.upwards(tracked))
+    left.directories |= left_databases
     return left
 
 

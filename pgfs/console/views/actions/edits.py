@@ -48,6 +48,8 @@ class RollbackAction(ConsoleAction):
     def preview(self) -> Preview:
         plan = self._roll_back(dry_run=True)
         found = comparison.between(self.visit.history, spell(plan.before), spell(plan.target))
+        databases = [each for each in plan.changes or () if each.kind == "database"]
+        found = found._replace(differences=found.differences + databases)
         layer = sum(paths.is_within(paths.in_tree(each.path), [LAYER_FILES.encode()]) for each in plan.changes or ())
         sandbox = f"It also takes back {count(layer, 'change')} in the sandbox, and stops its newer programs."
         seen = self.reviewed(int(plan.before), int(plan.target))
