@@ -176,12 +176,13 @@ class Bank:
                 return False
             report = self.workspace.rollback(ref)
         self.spans.append((self.since, int(report.before)))
-        stored, shown = self._stored(report.target, seen), _files(self.rig.path)
+        stored = self._stored(report.target, seen)
+        commits, shown = verify(self.url, _last(stored)), _files(self.rig.path)
         # A client may note its last commit only after the rollback.
         if not all(b.startswith(a) and b.count(b"\n", len(a)) <= 1 for a, b in zip(stored, shown, strict=True)):
             raise Failure(f"the files show {_last(shown)}, but were {_last(stored)}")
         self.since = int(report.version or report.before)
-        self.note(verify(self.url, _last(stored)))
+        self.note(commits)
         if shown != stored:
             self.since = int(self.workspace.version())
         return True
@@ -223,21 +224,27 @@ class Bank:
         before, ref = _last(_files(self.rig.path)), make()
         self.moments[kind].append((ref, (before, _last(_files(self.rig.path)))))
 
+    @contextlib.contextmanager
     def _chore(self):
-        (script := self.rig.scratch / "chore.sql").write_text(self.random.choice(_CHORES))
-        return self._started("psql", "-Xq", "-vON_ERROR_STOP=1", f"-vrows={self.random.randrange(60_000)}", "-f", script)
+        """It is connected when the block begins. Otherwise it might run after a rollback."""
+        (script := self.rig.scratch / "chore.sql").write_text(f"\\echo connected\n{self.random.choice(_CHORES)}")
+        rows = self.random.randrange(60_000)
+        with self._started("psql", "-Xq", "-vON_ERROR_STOP=1", f"-vrows={rows}", "-f", script) as chore:
+            chore.stdout.readline()
+            yield chore
 
     @contextlib.contextmanager
     def _started(self, program, *arguments):
-        with (self.rig.scratch / "clients.log").open("a") as log:
-            command = [_PROGRAMS / program, *arguments, self.url]
-            process = subprocess.Popen(command, cwd=self.rig.path, stdout=log, stderr=log, start_new_session=True)
-        try:
-            yield process
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+        command, options = [_PROGRAMS / program, *arguments, self.url], {"cwd": self.rig.path, "process_group": 0}
+        with (
+            (self.rig.scratch / "clients.log").open("a") as log,
+            subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, **options) as process,
+        ):
+            try:
+                yield process
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
 
 
 def campaign(rig, count, random):
