@@ -32,7 +32,8 @@ class Comparison:
         self.lab, self.samples = lab, Samples()
         self.accounts = {label: lab.sized(count, 500) for label, count in _ACCOUNTS.items()}
         self.accounts["pgbench"] = max(self.accounts["pgbench"], _ACCOUNTS_PER_SCALE)
-        self.store = lab.dsn(lab.kept_database("databases", self._fill))
+        # Through a DSN, each fsync would wait for its commit. So work on a copy in the default place.
+        lab.new_database("pgfs", template=lab.kept_database("databases", self._fill))
 
     def sh(self, script: str, directory: Path | None = None) -> str:
         return self.lab.sh(f"{_PATH}; {script}", directory or self.lab.work)
@@ -60,10 +61,8 @@ class Comparison:
 
     @contextlib.contextmanager
     def mounted(self, label: str) -> Iterator[tuple[Path, str]]:
-        """A new branch, so that the kept data stays as it is. Its server runs."""
-        branch = unique("trial")
-        self.lab.command(self.lab.work, "--dsn", self.store, "-w", _workspace(label), "fork", branch)
-        with self.lab.mounted(f"{_workspace(label)}/{branch}", self.store) as (mount, _):
+        """Gives the mount point and the URL. The server runs."""
+        with self.lab.mounted(_workspace(label)) as (mount, _):
             self.lab.start_command_server(mount)
             yield mount, self.url(mount)
 
@@ -142,7 +141,7 @@ class Comparison:
 
     def create_and_idle(self) -> int:
         """Returns the operations that were logged while the server was idle."""
-        with self.lab.mounted(unique("new")) as (mount, _):
+        with self.lab.mounted("new") as (mount, _):
             for name in [*(f"other{n}" for n in range(1, self.lab.rounds)), _NAME]:
                 with self.samples.timing("create", "pgfs"):
                     self.lab.command(mount, "db", "create", name)
@@ -151,7 +150,7 @@ class Comparison:
             for seconds in (_SETTLING_SECONDS, _IDLE_SECONDS):
                 time.sleep(self.lab.sized(seconds))
                 commit(mount)
-                counts.append(int(self.lab.sql("select count(*) from pgfs.operations")))
+                counts.append(int(self.lab.sql("select count(*) from pgfs.operations where workspace = 'new'")))
             return counts[1] - counts[0]
 
 

@@ -154,8 +154,9 @@ class Lab:
         command = ["psql", "-XAtq", *settings, self.dsn(database)]
         return self.machine.execute(command, input=script, timeout=COMMAND_SECONDS).stdout.strip()
 
-    def new_database(self, name: str) -> None:
-        self.sql(f"drop database if exists {name} with (force); create database {name} template template0", "template1")
+    def new_database(self, name: str, template: str = "template0") -> None:
+        script = f"drop database if exists {name} with (force); create database {name} template {template}"
+        self.sql(script, "template1")
         with ServerConnection(chosen_dsn(self.dsn(name))) as connection:
             connection.call(connection.database.value("select 1"))  # the first use migrates
 

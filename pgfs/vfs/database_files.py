@@ -18,7 +18,7 @@ from pgfs.vfs.reads import NewRead
 from pgfs.vfs.recovery_log import RecoveryLog, RecoveryTable
 
 TOP = DATABASES.encode()
-_LAYER, _BELOW = LAYER.encode(), TOP + b"/"
+_LAYER, BELOW = LAYER.encode(), TOP + b"/"
 
 
 class _Client(NamedTuple):
@@ -56,7 +56,7 @@ class DatabaseFiles:
 
     def writer(self, handle: Handle, path: bytes) -> Caller:
         """A backend writes the log when its client commits. It writes other files whenever it needs room."""
-        if not ((found := self.backends.get(handle.thread)) and path.startswith(_BELOW) and b"/pg_wal/" in path):
+        if not ((found := self.backends.get(handle.thread)) and path.startswith(BELOW) and b"/pg_wal/" in path):
             return handle.caller
         now = self._callers.identify(_Client(found[0]), b"")
         caller = now if now.pid == found[0] else found[1]
@@ -72,5 +72,5 @@ class DatabaseFiles:
 
     def admit_path(self, caller: Caller, path: bytes) -> None:
         """A server obeys its settings and runs outside the sandbox, so changing its files would be a way out."""
-        if (path == TOP or path.startswith(_BELOW)) and caller.actor != SERVER_ACTOR:
+        if (path == TOP or path.startswith(BELOW)) and caller.actor != SERVER_ACTOR:
             raise refusal(errno.EACCES)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from pgfs.model.clock import file_time
 from pgfs.model.operations import Attributes, Caller, Change, Operation
-from pgfs.vfs import privileges
+from pgfs.vfs import database_files, privileges
 from pgfs.vfs.callers import Credentials
 from pgfs.vfs.gate import NotYet, refusal
 from pgfs.vfs.handles import Handle
@@ -105,6 +105,8 @@ class FileIo:
         if new.mode & privileges.SET_ID or new.xattrs:
             new = privileges.after_write(new, handle.thread)
         path, databases = self._state.known.path(handle.inode), self._state.database_files
+        if path.startswith(database_files.BELOW):  # at each new mtime the kernel would drop all the file's pages
+            new = replace(new, mtime=old.mtime, mtime_ns=old.mtime_ns)
         caller = databases.writer(handle, path) if databases.backends else handle.caller
         operation = Operation("write", caller, inode, path, new, ((inode, new),))
         operation.old_size, operation.offset, operation.data = old.size, offset, data
@@ -113,7 +115,7 @@ class FileIo:
         self._note_pages(inode, kernel_offset + len(data))
         if handle.flags & os.O_APPEND:
             self._note_append(handle, kernel_offset, len(data), offset != kernel_offset)
-        if handle.can_dirty_pages or new.mode != old.mode:  # the kernel expects no new times from a mapped page
+        if handle.may_be_mapped or new.mode != old.mode:  # the kernel expects no new times from a mapped page
             self._state.outdate(handle.inode)
         return len(data)
 

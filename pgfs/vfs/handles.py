@@ -4,6 +4,7 @@ import os
 
 import msgspec
 
+from pgfs.model.databases import SERVER_ACTOR
 from pgfs.model.operations import Caller
 
 FOR_EXEC = 0x20  # __FMODE_EXEC
@@ -39,3 +40,8 @@ class Handle(msgspec.Struct, gc=False, eq=False, array_like=True, omit_defaults=
     @property
     def can_dirty_pages(self) -> bool:
         return self.flags & os.O_ACCMODE == os.O_RDWR
+
+    @property
+    def may_be_mapped(self) -> bool:
+        """Whether writes may come from mapped pages. A development database's server maps no data."""
+        return self.can_dirty_pages and self.caller.actor != SERVER_ACTOR

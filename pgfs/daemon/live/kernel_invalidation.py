@@ -109,7 +109,7 @@ class KernelInvalidation:
 
     async def write_back_mapped_pages(self) -> None:
         """Makes the kernel write what programs have stored through shared mappings."""
-        mappable = {handle.inode for handle in self._state.handles.values() if handle.can_dirty_pages}
+        mappable = {handle.inode for handle in self._state.handles.values() if handle.may_be_mapped}
         await self.notifier.invalidate(inodes=mappable)
 
     async def run(self) -> None:
