@@ -44,7 +44,7 @@ _REQUEST_BYTES = 1 << 18
 _PACKAGE = Path(__file__).parents[1]
 _IMPORTED = (
     "pgfs.cli.diff_output", "pgfs.api.public", "pgfs.api.disk", "pgfs.api.agents.hooks", "pgfs.store.pg.trio_bridge",
-    "pgfs.model.git.libgit2", "difflib", "pgfs.api.mounts.early_start",
+    "pgfs.model.git.libgit2", "difflib", "pgfs.api.mounts.early_start", "pgfs.api.databases.catalog",
 )  # fmt: skip
 _OWN_DESCRIPTORS = (b"/dev/fd/", b"/proc/self/")
 
@@ -139,8 +139,9 @@ def _stand_in(link: socket.socket) -> tuple[str, str] | None:
     arguments, environment, encoding, errors = marshal.loads(request := link.recv(_REQUEST_BYTES))
     if any(path in request for path in _OWN_DESCRIPTORS):
         return None
-    if any(word.startswith("--mount") for word in arguments) and not processes.has_same_limits(client):
-        return None  # the new mount would inherit them
+    may_mount = any(word.startswith("--mount") or word == "db" for word in arguments)
+    if may_mount and not processes.has_same_limits(client):
+        return None  # a new mount would inherit them
     _die_with_client(link, True)  # entering the directory may wait for a stuck daemon
     os.chdir(f"/proc/{client}/cwd")
     _die_with_client(link, False)

@@ -62,7 +62,8 @@ def _runs_on_a_branch(words: list[str]) -> bool:
 
 
 def _may_be_served(words: list[str]) -> bool:
-    if not words or words[0] not in _SERVED or any(word.partition("=")[0] in _UNSERVED_OPTIONS for word in words):
+    is_everyday = words[:2] == ["db", "url"] or (words and words[0] in _SERVED)
+    if not is_everyday or any(word.partition("=")[0] in _UNSERVED_OPTIONS for word in words):
         return False
     if not (sys.stdin and sys.stdout and sys.stderr) or COMPLETING in os.environ:
         return False
