@@ -27,6 +27,7 @@ CONDA_FORGE = {
 }
 # TypeScript 7 is a rewrite in Go, and watches files in another way than 5 does.
 NPM = {"vite": "8", "vitest": "5", "typescript": "7", "typescript5": "npm:typescript@5", "pnpm": "10"}
+NPM_POSTGRESQL = {"pg": "8", "node-pg-migrate": "9"}
 LINKS = {
     "node": "nodejs/bin/node",
     "npm": "nodejs/bin/npm",
@@ -96,6 +97,7 @@ def main() -> None:
     for name, specification in CONDA_FORGE.items():
         install(name, specification, from_conda_forge)
     install("npm", json.dumps(NPM), from_npm)
+    install("npm-postgresql", json.dumps(NPM_POSTGRESQL), from_npm)
     system = platform.freedesktop_os_release()
     if "ubuntu" in f"{system['ID']} {system.get('ID_LIKE')}":  # its Chromium is a snap, which has a /tmp of its own
         install("chromium", "chromium", from_playwright)

@@ -106,7 +106,9 @@ def database_url(workspace: WorkspaceHandle, name: str, *, tcp: bool = False) ->
     It starts the server. A branch that is not mounted stays mounted under PGFS_HOME, until stop(everything=True).
     """
     workspace.require_writable()
-    definition = definition_of(workspace.history(), name)
+    mounted = writing_daemon(workspace.branch)  # it answers far sooner than a new connection to the store
+    shown = postgres.defined_in(mounted.record.path) if mounted else {}
+    definition = shown.get(name) or definition_of(workspace.history(), name)
     with private_mounts.borrowed(workspace.connection, workspace.branch, ()):
         daemon = writing_daemon(workspace.branch)
         assert daemon
