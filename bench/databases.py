@@ -1,6 +1,6 @@
 """A development database against the same server, with the same settings, on the plain disk.
 
-The data is pgbench's. Forks and rollbacks are timed from the start of the command to the end of a psql that reads a row.
+The data is pgbench's. A fork or a rollback is timed from the command's start until psql has read a row.
 """
 
 import contextlib
@@ -127,7 +127,9 @@ class Comparison:
         self.load(plain, "pgbench")
         with self.mounted("pgbench") as (mount, url):
             for target in (plain, url):  # both start with warm caches
-                self.sql(target, "select count(filler) from pgbench_accounts", "select count(aid) from pgbench_accounts")
+                self.sql(
+                    target, "select count(filler) from pgbench_accounts", "select count(aid) from pgbench_accounts"
+                )
             for what, options in [*_LOADS.items()] * self.lab.rounds:
                 for where, target in (("disk", plain), ("pgfs", url)):
                     report = self.sh(f"pgbench -n {options} -T {self.lab.sized(_LOAD_SECONDS)} '{target}'")

@@ -36,7 +36,8 @@ _WORK = """
         runs+=($!)
     done
     for run in "${runs[@]}"; do wait $run; done
-    columns="select string_agg(data_type, ',' order by column_name) from information_schema.columns where table_name = 'item'"
+    columns="select string_agg(data_type, ',' order by column_name) from information_schema.columns
+             where table_name = 'item'"
     for branch in date integer text main; do
         sql "$columns" "$(pgfs -w work/$branch db url shop)"
     done
@@ -75,7 +76,9 @@ _NODE = r"""
     cat > names <<'END'
 #!/usr/bin/env node
 const pool = new (require("pg").Pool)({connectionString: process.argv[2]});
-pool.query("select name from item where name = $1", ["apple"]).then(({rows}) => { console.log(rows[0].name); pool.end(); });
+pool.query("select name from item where name = $1", ["apple"])
+    .then(({rows}) => console.log(rows[0].name))
+    .then(() => pool.end());
 END
 """
 
