@@ -21,8 +21,9 @@ _NAME = "shop"
 _ACCOUNTS = {"10 MB": 65_000, "1 GB": 6_800_000, "pgbench": 1_000_000}
 _ACCOUNTS_PER_SCALE = 100_000
 _FIRST_QUERY = "select aid from pgbench_accounts where aid = 300"
-_LOADS = {"1 client": "-c1", "4 clients": "-c4", "4 clients, reads only": "-c4 -S"}
-_LOAD_SECONDS, _IDLE_SECONDS, _SETTLING_SECONDS = 8, 30, 3
+_LOADS = {"1 client": ("-c1", 5000), "4 clients": ("-c4", 3000), "4 clients, reads only": ("-c4 -S", 25_000)}
+"""pgbench's options, and the transactions of each client."""
+_IDLE_SECONDS, _SETTLING_SECONDS = 30, 20
 _QUICK_ROUNDS = 3
 _PATH = f"PATH={postgres.programs()[0]}:$PATH"
 
@@ -114,7 +115,7 @@ class Comparison:
     def fork_and_roll_back(self) -> None:
         with self.mounted("10 MB") as (small, _), self.mounted("1 GB") as (large, url):
             self.lab.command(large, "savepoint", "whole")
-            for _ in range(self.lab.rounds * _QUICK_ROUNDS):
+            for _ in range(self.lab.rounds * self.lab.sized(_QUICK_ROUNDS)):
                 self.fork(small, "fork", "10 MB")
                 self.fork(large, "fork", "1 GB")
                 self.sql(url, "drop table pgbench_accounts")
@@ -123,6 +124,11 @@ class Comparison:
                     self.first_query(url)
             expect("the accounts", self.sql(url, "select count(*) from pgbench_accounts"), str(self.accounts["1 GB"]))
 
+    def pgbench(self, url: str, load: str) -> float:
+        options, transactions = _LOADS[load]
+        report = self.sh(f"pgbench -n {options} -t {self.lab.sized(transactions)} '{url}'")
+        return float(re.findall(r"tps = ([\d.]+)", report)[0])
+
     def run_pgbench(self, plain: str) -> None:
         self.load(plain, "pgbench")
         with self.mounted("pgbench") as (mount, url):
@@ -130,14 +136,13 @@ class Comparison:
                 self.sql(
                     target, "select count(filler) from pgbench_accounts", "select count(aid) from pgbench_accounts"
                 )
-            for what, options in [*_LOADS.items()] * self.lab.rounds:
+            for what in [*_LOADS] * self.lab.rounds:
                 for where, target in (("disk", plain), ("pgfs", url)):
-                    report = self.sh(f"pgbench -n {options} -T {self.lab.sized(_LOAD_SECONDS)} '{target}'")
-                    self.samples.taken[what][where].append(float(re.findall(r"tps = ([\d.]+)", report)[0]))
+                    self.samples.taken[what][where].append(self.pgbench(target, what))
                     self.sql(target, "checkpoint")
                     self.lab.settle(mount)
             for _ in range(self.lab.rounds):
-                self.sh(f"pgbench -n -c4 -T {self.lab.sized(_LOAD_SECONDS)} '{url}'")
+                self.pgbench(url, "4 clients")
                 self.fork(mount, "fork", "after load")
                 self.sql(url, "checkpoint")
 
