@@ -4,6 +4,7 @@ Reading a process's environment or arguments can block while that process waits 
 in a thread.
 """
 
+import _signal  # type: ignore[import-not-found]  # hooks import this module, and `signal` is slow to import
 import os
 import time
 from contextlib import suppress
@@ -92,6 +93,32 @@ def lineage(pid: int) -> list[ProcessInfo]:
         found.append(process)
         pid = process.parent
     return found
+
+
+def children(pid: int) -> list[int]:
+    with suppress(OSError):
+        threads = os.listdir(f"/proc/{pid}/task")
+        return [int(child) for tid in threads for child in (read(pid, f"task/{tid}/children") or b"").split()]
+    return []
+
+
+def descendants(birth: Birth) -> list[Birth]:
+    """Parents first."""
+    found = [birth] * is_alive(birth)
+    for _, parent in found:  # it grows as it is read
+        found += filter(None, map(birth_of, children(parent)))
+    return found[1:]
+
+
+def send_signal(birth: Birth, number: int) -> None:
+    """Never signals a later process with the same pid."""
+    with suppress(OSError):
+        handle = os.pidfd_open(birth[1])
+        try:
+            if birth_of(birth[1]) == birth:
+                _signal.pidfd_send_signal(handle, number)
+        finally:
+            os.close(handle)
 
 
 def was_started_by(lineage: list[ProcessInfo], birth: Birth) -> bool:

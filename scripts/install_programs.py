@@ -23,6 +23,7 @@ CONDA_FORGE = {
     "nodejs": "nodejs 24.*",
     "postgresql": "postgresql",
     "postgresql-15": "postgresql 15.*",
+    "redis": "redis-server",
     "seaweedfs": "seaweedfs",
 }
 # TypeScript 7 is a rewrite in Go, and watches files in another way than 5 does.
@@ -32,6 +33,8 @@ LINKS = {
     "node": "nodejs/bin/node",
     "npm": "nodejs/bin/npm",
     "npx": "nodejs/bin/npx",
+    "redis-server": "redis/bin/redis-server",
+    "redis-cli": "redis/bin/redis-cli",
     "weed": "seaweedfs/bin/weed",
     "vite": "npm/node_modules/.bin/vite",
     "pnpm": "npm/node_modules/.bin/pnpm",

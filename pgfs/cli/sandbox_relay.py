@@ -14,10 +14,12 @@ if TYPE_CHECKING:
 COMMANDS = frozenset({
     "status", "savepoint", "savepoints", "rollback", "restore", "undo", "redo", "fork", "branches", "merge", "steps",
     "revert", "effect", "effects", "log", "diff", "cat", "ls", "blame", "grep", "hash", "mcp", "ps", "stop",
-    "completion",
+    "completion", "db",
 })  # fmt: skip
 """The commands that a sandbox may run. None touches a host file or runs a host program, except by _OPTIONS."""
 _OPTIONS = frozenset({"--attach", "--processes", "--mount", "--driver", "--inverse"})
+_DB_COMMANDS = frozenset({"create", "url", "list", "remove"})
+"""The others run SQL as a superuser, or reach a database outside the branch."""
 
 
 def relay(directory: str, arguments: list[str]) -> int:
@@ -33,9 +35,14 @@ def relay(directory: str, arguments: list[str]) -> int:
 def confined(name: str, command: "click.Command") -> "click.Command":
     import click
 
-    if name not in COMMANDS:
+    def refusing(words: str) -> click.Command:
         anything = {"allow_extra_args": True, "ignore_unknown_options": True}
-        return click.Command(name, anything, lambda: _refuse(f"pgfs {name}"), help="Not allowed in a sandbox.")
+        return click.Command(words, anything, lambda: _refuse(f"pgfs {words}"), help="Not allowed in a sandbox.")
+
+    if name not in COMMANDS:
+        return refusing(name)
+    if name == "db" and isinstance(command, click.Group):
+        command.commands.update({each: refusing(f"db {each}") for each in command.commands.keys() - _DB_COMMANDS})
     for option in command.params:
         if _OPTIONS.intersection(option.opts):
             option.callback = lambda _, given, value: _refuse(given.opts[-1]) if value else value

@@ -8,13 +8,10 @@ import fcntl
 import os
 import select
 import signal
-import subprocess
 import termios
 import tty
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
-
-from pgfs.cli import output
 
 if TYPE_CHECKING:
     from pgfs.api.steps.command_step import CommandStep
@@ -25,13 +22,8 @@ _PASSED_ON = (*_KEYS, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGU
 _LAST_READS = 64  # more than a terminal holds, and a bound if something that it left running goes on writing
 
 
-def attend(attempt: "CommandStep", is_service: bool) -> tuple[int, bool]:
+def attend(attempt: "CommandStep") -> tuple[int, bool]:
     """Runs the command. Returns its return code, and whether a signal from a key such as Ctrl-C was passed on."""
-    if is_service:
-        started = attempt.start_sandboxed([subprocess.DEVNULL] * 3).service
-        assert started
-        output.note(f"Started service {started.service}. Its output goes to {started.log}")
-        return 0, False
     terminals = [number for number in range(3) if os.isatty(number)]
     master, slave = os.openpty() if terminals else (None, None)
     if slave is not None:

@@ -36,9 +36,9 @@ class Mounted(NamedTuple):
         return self.source.removeprefix(source_prefix()) if self.kind == "fuse.pgfs" else None
 
 
-def table() -> list[Mounted]:
+def table(pid: int | str = "self") -> list[Mounted]:
     mounts = []
-    for line in Path("/proc/self/mountinfo").read_bytes().split(b"\n")[:-1]:
+    for line in Path(f"/proc/{pid}/mountinfo").read_bytes().split(b"\n")[:-1]:
         own, _, shared = line.partition(b" - ")
         (number, parent, device, root, path, *_), (kind, source, *_) = own.split(b" "), shared.split(b" ")
         described = map(_unescape, (root, device, kind, source))

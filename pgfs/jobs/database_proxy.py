@@ -2,7 +2,7 @@
 
 It starts a server when a client connects, and holds new clients back during a rollback. It sends a client that works in
 a fork to the fork's database, and tells the mount which client each backend works for. After that it only copies bytes.
-The arguments are the mount's key, and the descriptors to accept on.
+The arguments are the mount's key, the proxy's name, and the descriptors to accept on.
 """
 
 import socket
@@ -19,8 +19,8 @@ from pgfs.daemon.control import protocol
 from pgfs.daemon.control.client import Daemon, NotRunning
 from pgfs.daemon.registry import Record
 from pgfs.daemon.services import clients, postgres
-from pgfs.daemon.services.endpoints import EXACT_PORT, PORT
-from pgfs.errors import PgfsError, UsageError
+from pgfs.daemon.services.endpoints import EXACT_PORT, PORT, PROXY, SANDBOX_PROXY, TCP_PROXY
+from pgfs.errors import PgfsError, RefusedError, UsageError
 
 _CANCEL, _SSL, _GSS = (struct.pack("!hh", 1234, minor) for minor in (5678, 5679, 5680))
 _LONGEST_STARTUP, _STARTUP_SECONDS = 10_000, 60
@@ -33,8 +33,8 @@ end $$"""
 
 
 class Proxy:
-    def __init__(self, record: Record) -> None:
-        self._record = record
+    def __init__(self, record: Record, name: str) -> None:
+        self._record, self._name = record, name
         self._hosts: dict[bytes, Path] = {}
         """The server of each backend, by the pid in a request to cancel."""
         self._used: set[Path] = set()
@@ -42,7 +42,7 @@ class Proxy:
         self._has_traffic = threading.Event()
 
     def accept(self, listener: socket.socket) -> None:
-        is_exact = str(listener.getsockname()).endswith(f".{EXACT_PORT}")
+        is_exact = self._name == SANDBOX_PROXY or str(listener.getsockname()).endswith(f".{EXACT_PORT}")
         while True:
             try:
                 _in_thread(self._serve, listener.accept()[0], is_exact)
@@ -82,7 +82,13 @@ class Proxy:
         fork = None if is_exact else clients.fork_of(pid, self._record)
         if not (daemon := fork or Daemon.reach(self._record)):
             raise NotRunning(self._record)
-        host, server, greeting = _open(daemon, startup)
+        is_confined = self._name == SANDBOX_PROXY or (self._name == TCP_PROXY and clients.is_sandboxed(pid))
+        if is_confined and self._name == TCP_PROXY and not clients.sees(pid, daemon.record):
+            raise RefusedError("A sandbox or a container can reach only its own branch's database.", "use DATABASE_URL")
+        if fork or self._name != PROXY:
+            daemon.ask(protocol.OpenDatabases(), type(None))
+            daemon = postgres.serving(daemon)
+        host, server, greeting = _open(daemon, startup, is_confined)
         with server:
             backend = next((message[5:9] for message in greeting if message.startswith(b"K")), b"")
             if backend:
@@ -117,7 +123,7 @@ class Proxy:
             sink.shutdown(socket.SHUT_WR)
 
 
-def _open(daemon: Daemon, startup: bytes) -> tuple[Path, socket.socket, list[bytes]]:
+def _open(daemon: Daemon, startup: bytes, is_confined: bool) -> tuple[Path, socket.socket, list[bytes]]:
     """Connects to the server that the client means. Returns also the server's messages, up to its first question."""
     words = startup[8:].decode(errors="replace").split("\0")
     options = dict(zip(words[::2], words[1::2], strict=False))
@@ -126,9 +132,13 @@ def _open(daemon: Daemon, startup: bytes) -> tuple[Path, socket.socket, list[byt
         named = [name for name in (options.get("user"), options.get("database")) if name in defined]
         if not (name := next(iter(named or [*defined] * (len(defined) == 1)), None)):
             raise PgfsError(f"{daemon.record.branch} has no database {options.get('user')!r}.", "pgfs db list")
+        if is_confined and options.get("user") != name:
+            raise RefusedError(f"A sandbox may log in only as {name}.", "use DATABASE_URL")
         host, server, greeting = postgres.start(daemon, name, defined[name]), None, list[bytes]()
         with suppress(OSError):
             server = _connect(host)
+            if is_confined:  # after connecting, so that no rollback can bring back the rights before the login
+                postgres.confine(host, name)
             server.sendall(startup)
             while not greeting or not _ends_greeting(greeting[-1]):
                 header = _receive(server, 5)
@@ -184,8 +194,8 @@ def _in_thread(work: Callable[..., object], *arguments: object) -> threading.Thr
 def main() -> None:
     record = registry.read(sys.argv[1])
     assert record
-    proxy = Proxy(record)
-    for descriptor in sys.argv[2:]:
+    proxy = Proxy(record, sys.argv[2])
+    for descriptor in sys.argv[3:]:
         _in_thread(proxy.accept, socket.socket(fileno=int(descriptor)))
     proxy.checkpoint_when_quiet()
 

@@ -135,3 +135,7 @@ class Status(msgspec.Struct, frozen=True):
     """Where the branch was mounted before a reboot or `unmount --all`. `mount --all` brings those back."""
     disk: DiskWarning | None = None
     """Only while the disk of PGFS_HOME is nearly full."""
+    servers: list[str] = []
+    """The development databases whose servers are running."""
+    services: list[int] = []
+    """The numbers of the services that are running."""

@@ -10,7 +10,7 @@ from pgfs.errors import ConflictError, PgfsError
 from pgfs.model import database_files, paths
 from pgfs.model.operations import Caller
 
-Reason = Literal["database", "lock", "writing", "mount"]
+Reason = Literal["database", "lock", "writing", "mount", "service", "server"]
 Outcome = Literal["blocks", "stopped", "restarted", "forced"]
 
 _NAMED, _COMMAND_CHARACTERS = 3, 80
@@ -53,6 +53,11 @@ class Program(msgspec.Struct, frozen=True):
 
     def account(self, dry_run: bool = False) -> str:
         """A sentence on its outcome."""
+        if self.reason == "server":
+            stopped = f"{'Would stop' if dry_run else 'Stopped'} the server of database {self.path.rpartition('/')[2]}"
+            return f"{stopped}, which starts again with the next connection."
+        if self.reason == "service":
+            return f"{'Would restart' if dry_run else 'Restarted'} the service {self.name()}."
         if self.outcome == "blocks":
             return f"In the way: {self.objection()}."
         if self.reason == "mount":
@@ -73,12 +78,13 @@ def written_on_exit(programs: Sequence[Program], files: Sequence[OpenFile]) -> t
     For a service it is the whole tree. A service is restarted, so a refusal because of its writes would recur on every
     try.
     """
-    if any(program.outcome == "restarted" for program in programs):
+    if any(program.outcome == "restarted" and program.reason != "server" for program in programs):
         return ("/",)
+    servers = [program.path for program in programs if program.reason == "server"]
     ending = [program for program in programs if program.outcome == "stopped"]
     held = {file.path for file in files if file.writes and file.caller.pid in {each.pid for each in ending}}
     databases = {database_files.main_of(raw := paths.in_tree(program.path)) or raw for program in ending}
-    return tuple(map(paths.spelled, held.union(*map(database_files.files_of, databases))))
+    return (*servers, *map(paths.spelled, held.union(*map(database_files.files_of, databases))))
 
 
 def of_mount_points(places: Iterable[bytes], is_forced: bool) -> list[Program]:

@@ -37,6 +37,11 @@ class CommandSpec(msgspec.Struct, frozen=True):
     """The names of the credential stores that the command may see, sorted."""
     ssh_agent: bytes | None = None
     """The host's SSH agent socket, if ssh-agent is among `credentials`."""
+    is_sandboxed: bool = True
+    """Only a service can do without."""
+    data: list[bytes] = []
+    """A service's data directories, from the tree's root."""
+    ports: dict[str, int] = {}
 
 
 class Confinement(msgspec.Struct, frozen=True):
@@ -49,7 +54,7 @@ class Confinement(msgspec.Struct, frozen=True):
 
 class Process(msgspec.Struct, frozen=True):
     pid: int | None
-    """The pid inside the sandbox. None for a service that has ended."""
+    """The pid inside the sandbox, if it is in one. None for a service that has ended."""
     host_pid: int | None
     command: str
     started_at: datetime | None
@@ -60,6 +65,19 @@ class Process(msgspec.Struct, frozen=True):
     network: bool = True
     log: str | None = None
     """Where its output goes, if not to whoever started it."""
+    sandboxed: bool = True
+    data: tuple[str, ...] = ()
+    """The directories in which its service keeps data."""
+    ports: dict[str, int] = {}
+    """The ports that it was given, by their variables."""
+
+    @property
+    def is_server(self) -> bool:
+        """Whether it is a development database's server."""
+        return not (self.sandboxed or self.service)
+
+    def __hash__(self) -> int:
+        return hash((self.host_pid, self.service))
 
 
 class Aftermath(msgspec.Struct, frozen=True):

@@ -1,7 +1,8 @@
 """Small programs that set up namespaces for a command.
 
-`keeper` holds a sandbox, `plain_run` starts a run without one, and `probe` checks the kernel for `pgfs doctor`. They
-start without Python's site-packages, to be quick, so they must not import a third-party library.
+`keeper` holds a sandbox, `plain_run` starts a run without one, `supervisor` keeps a service outside it, and `probe`
+checks the kernel for `pgfs doctor`. They start without Python's site-packages, to be quick, so they must not import a
+third-party library.
 """
 
 import os

@@ -35,7 +35,11 @@ def _execute(command: list[str], parent: int) -> None:
 
 
 def main() -> None:
-    failures, parent, directory, count, *rest = sys.argv[2:]
+    start(*sys.argv[2:])
+
+
+def start(failures: str, parent: str, directory: str, count: str, *words: str) -> None:
+    rest = list(words)
     binds, command = rest[: 2 * int(count)], rest[2 * int(count) :]
     os.set_inheritable(int(failures), False)
     stage = "namespace"

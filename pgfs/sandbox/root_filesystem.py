@@ -59,7 +59,7 @@ class RootFilesystem:
         """Bind-mounts a part of the branch at each path, unless one is there already."""
         for path, part in places:
             if path not in self._mounted:
-                source = _opened(self._source, part, creating=False)
+                source = open_below(self._source, part, creating=False)
                 self._mount(path, _link(source), BIND)
                 os.close(source)
 
@@ -85,7 +85,7 @@ class RootFilesystem:
         self._former.append(former)
         os.rmdir(meeting)
         for path, mounted in sorted(self._mounted.items()):
-            target = _opened("root", path)
+            target = open_below("root", path)
             syscalls.mount(_link(mounted), _link(target), MOVE)
             os.close(target)
 
@@ -102,7 +102,7 @@ class RootFilesystem:
         syscalls.mount("", "root", syscalls.REMOUNT | NO_DEVICES)
 
     def _mount_overlay(self, target: str) -> None:
-        files, work = (_opened(self._source, path) for path in (LAYER_FILES, f"/{LAYER_DIRECTORY.decode()}/work"))
+        files, work = (open_below(self._source, path) for path in (LAYER_FILES, f"/{LAYER_DIRECTORY.decode()}/work"))
         # Only root can write the attribute that lets a directory of the host be renamed without a copy.
         own = "redirect_dir=on" if self._is_root else "userxattr"
         layers = f"lowerdir=shown:hidden:{self._lower},upperdir={_link(files)},workdir={_link(work)}"
@@ -116,10 +116,10 @@ class RootFilesystem:
 
     def _mount(self, path: str, source: str, flags: int, kind: str = "", options: str = "") -> str:
         """Returns a path that leads to the new mount."""
-        target = _opened("root", path)
+        target = open_below("root", path)
         syscalls.mount(source, _link(target), flags, kind, options)
         os.close(target)
-        self._mounted[path] = _opened("root", path)
+        self._mounted[path] = open_below("root", path)
         return _link(self._mounted[path])
 
     def _mount_devices(self, top: str) -> None:
@@ -134,7 +134,7 @@ class RootFilesystem:
         syscalls.mount("devpts", f"{top}/pts", NO_SETUID | NO_EXEC, "devpts", "newinstance,ptmxmode=666,mode=620")
 
 
-def _opened(top: str, path: str, creating: bool = True) -> int:
+def open_below(top: str, path: str, creating: bool = True) -> int:
     """The directory at a path below `top`, without following a symlink."""
     directory = os.open(top, os.O_PATH)
     for name in filter(None, path.split("/")):

@@ -8,7 +8,7 @@ READ_ONLY, NO_SETUID, NO_DEVICES, NO_EXEC, REMOUNT = 1, 2, 4, 8, 32
 BIND, MOVE, RECURSIVE, SLAVE = 0x1000, 0x2000, 0x4000, 0x80000
 
 _AT_CWD, _AT_RECURSIVE, _MOUNT_SETATTR = -100, 0x8000, 442
-_SET_DEATH_SIGNAL, _DROP_BOUND, _NO_NEW_PRIVILEGES = 1, 24, 38
+_SET_DEATH_SIGNAL, _DROP_BOUND, _SET_SUBREAPER, _NO_NEW_PRIVILEGES = 1, 24, 36, 38
 _DETACH, _NO_FOLLOW = 2, 8
 _ANY_CHANGE = 0xFC2  # IN_MODIFY, and the creation, deletion and renaming of entries and of the directory
 _CAPABILITIES_VERSION = 0x20080522
@@ -77,6 +77,14 @@ def pivot_here() -> None:
 
 def die_with_parent() -> None:
     _control(_SET_DEATH_SIGNAL, 9)
+
+
+def adopt_orphans() -> None:
+    _control(_SET_SUBREAPER, 1)
+
+
+def remove_shared_memory(segment: int) -> None:
+    _libc.shmctl(segment, 0, None)  # IPC_RMID
 
 
 def keep_only(capabilities: set[int]) -> None:

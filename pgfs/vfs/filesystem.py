@@ -30,8 +30,8 @@ class Filesystem:
         """Blocks for a moment until the committer answers, unless another request arrives."""
         self.spool_sync: SpoolSync | None = None
         """Only if the spool is as safe a place as the database."""
-        self.before_swap: Callable[[Collection[int]], None] = lambda _: None
-        """Called with the inodes that a swap may change."""
+        self.before_swap: Callable[[Collection[int], bool], None] = lambda *_: None
+        """Called with the inodes that a swap may change, and whether it is a rollback."""
         self.on_swap: Callable[[TreeDifference, Handover, Notices, bool], None] = lambda *_: None
         """Called after each swap. The last argument says whether this mount made the change."""
 

@@ -135,6 +135,10 @@ class InodeTable:
         names.reverse()
         return b"/" + b"/".join(names)
 
+    def known_path(self, inode: int) -> bytes | None:
+        """As path(), but it loads nothing."""
+        return self.path(inode) if self.is_known_within(inode, {ROOT}) else None
+
     def is_within(self, directory: int, top: int) -> bool:
         while directory not in (top, ROOT):
             directory, _ = self.place(directory)

@@ -70,6 +70,8 @@ class MountState:
         self.handle_numbers = itertools.count(max(in_use) + 1)
         self.swapped_databases: RecoveryTable[bytes] = recovery.table("swapped databases", bytes)
         """For each handle whose database was swapped under it, the path of that database."""
+        self.fenced: set[int] = set()
+        """The pids of services that were killed for a swap, and whose requests may still be waiting."""
         self.on_displaced: Callable[[int], None] = lambda _: None
         """Called when an append went to another offset than the kernel used, so its cached pages are wrong."""
         self.outdate: Callable[[int], None] = lambda _: None
@@ -88,6 +90,8 @@ class MountState:
             self.guard.admit(operation)
         if operation.old_path or operation.path.startswith(_LAYER):
             self.database_files.admit(operation)
+        if self.fenced and operation.caller.pid in self.fenced and not is_owed and kind not in ("close", "flush"):
+            raise refusal(errno.EIO)
         if self.swapped_databases and kind not in ("close", "flush"):
             self._require_current_database(operation)
         if kind in ("unlink", "rename"):  # or an open file's writes would never become a version

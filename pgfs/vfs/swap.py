@@ -18,7 +18,7 @@ def swap(filesystem: Filesystem, difference: TreeDifference, handover: Handover,
     state, (old_view, view, changes, among) = filesystem.state, difference
     known_inodes = state.known.by_inode
     is_rollback = difference.is_rollback
-    filesystem.before_swap([change.inode for change in changes])
+    filesystem.before_swap([change.inode for change in changes], is_rollback)
     state.queue.continue_at(tip_of(view), head_at, is_own)
     state.loader.switch(view)
     state.read_guard.forget()

@@ -2,6 +2,8 @@
 
 from pgfs.api import discovery, read_checks
 from pgfs.api.connection import ServerConnection
+from pgfs.api.mounts import idle_mounts
+from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError, RefusedError
 from pgfs.model.progress import Show, unseen
 from pgfs.model.server import ServerStatus, ServerUpgrade
@@ -16,6 +18,8 @@ def start() -> ServerStatus:
 
 def stop(force: bool = False) -> bool:
     """Returns whether the server was running. With `force`, mounts queue their writes until it is started again."""
+    if not force and all(daemon.record.private for daemon in discovery.daemons(_uses_it)):
+        idle_mounts.remove(_uses_it)
     if not force and (use := _reason_in_use()):
         raise PgfsError(use, "unmount it first, or use pgfs server stop --force")
     return PrivateServer().stop()
@@ -36,8 +40,12 @@ def upgrade(*, force: bool = False, dry_run: bool = False, progress: Show = unse
     return server_upgrade.upgrade(dry_run, require_unused, progress)
 
 
+def _uses_it(record: Record) -> bool:
+    return record.server is None
+
+
 def _reason_in_use() -> str | None:
-    users = discovery.daemons(lambda record: record.server is None)
+    users = discovery.daemons(_uses_it)
     return f"The private server is in use by the mount at {users[0].record.path}." if users else None
 
 

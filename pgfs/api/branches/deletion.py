@@ -12,8 +12,10 @@ from pgfs.api import discovery, policy_checks
 from pgfs.api.connection import ServerConnection
 from pgfs.api.handle import WorkspaceHandle, find
 from pgfs.api.history import catch_up
+from pgfs.api.mounts import idle_mounts
 from pgfs.daemon import registry
 from pgfs.daemon.registry import Record
+from pgfs.daemon.services.endpoints import Endpoints
 from pgfs.errors import PgfsError, UsageError
 from pgfs.history import savepoints
 from pgfs.model import names
@@ -57,13 +59,14 @@ def delete_branch(workspace: WorkspaceHandle, name: str, *, dry_run: bool = Fals
     def shows_it(record: Record) -> bool:
         return record.branch.key == branch.key
 
-    _require_unmounted(shows_it)
+    _require_unmounted(shows_it, dry_run)
     catch_up(connection, branch.workspace_id)
     head = connection.call(workspaces.head(connection.database, branch)).version
     if not dry_run:
         connection.call(writers.free(connection.database, branch))
         connection.call(soft_delete.delete_branch(connection.database, branch))
         _forget(shows_it)
+        Endpoints(branch).remove()
     return Deletion("branch", name, str(head), dry_run, _until(connection, branch))
 
 
@@ -78,7 +81,7 @@ def delete_workspace(workspace: WorkspaceHandle, *, now: bool = False, dry_run: 
     def shows_it(record: Record) -> bool:
         return record.branch.workspace_key == branch.workspace_key
 
-    _require_unmounted(shows_it)
+    _require_unmounted(shows_it, dry_run)
     until, notes = None if now else _until(connection, branch), list[str]()
     if not dry_run:
         branches = connection.call(workspaces.branches(connection.database, branch.workspace_id))
@@ -95,6 +98,7 @@ def delete_workspace(workspace: WorkspaceHandle, *, now: bool = False, dry_run: 
             connection.call(soft_delete.delete_workspace(connection.database, branch))
         for each in branches:
             writers.erase_spools(each)
+            Endpoints(each).remove()
         with contextlib.suppress(OSError):
             cache_files.drop(branch.workspace_key)
         _forget(shows_it)
@@ -213,11 +217,18 @@ def _until(connection: ServerConnection, branch: Branch, deleted_at: datetime | 
     return (deleted_at or datetime.now(UTC)) + timedelta(seconds=window)
 
 
-def _require_unmounted(wanted: Callable[[Record], bool]) -> None:
-    for mount in discovery.mount_statuses(wanted):
+def _require_unmounted(wanted: Callable[[Record], bool], dry_run: bool) -> None:
+    """A mount that only keeps a database's URL working is not in the way."""
+    for mount in discovery.mount_statuses(lambda record: wanted(record) and not record.private):
         raise PgfsError(
             f"{mount.workspace}/{mount.branch} is mounted at {mount.path}.", f"pgfs unmount {shlex.quote(mount.path)}"
         )
+    if not dry_run:
+        idle_mounts.remove(wanted)
+        for mount in discovery.mount_statuses(wanted):
+            name = f"{mount.workspace}/{mount.branch}"
+            hint = f"wait for its run, or end its processes with {shlex.join(['pgfs', '-w', name, 'stop', '--all'])}"
+            raise PgfsError(f"{name} is mounted at {mount.path}.", hint)
 
 
 def _forget(wanted: Callable[[Record], bool]) -> None:

@@ -6,17 +6,19 @@ from pathlib import Path
 
 import msgspec
 
-from pgfs.api import policy_checks
+from pgfs.api import identity, policy_checks
 from pgfs.api.edits import atomic_edit
 from pgfs.api.handle import WorkspaceHandle, writing_daemon
 from pgfs.api.history import History
 from pgfs.api.limits.disk_limit import DiskLimit
 from pgfs.api.limits.ingestion import ingest_for
 from pgfs.api.mounts import private_mounts
+from pgfs.daemon import registry
 from pgfs.daemon.control import protocol
+from pgfs.daemon.control.client import Daemon
 from pgfs.daemon.services import postgres
 from pgfs.daemon.services.endpoints import Endpoints
-from pgfs.errors import PgfsError, UsageError
+from pgfs.errors import PgfsError, RefusedError, UsageError
 from pgfs.history.edits.draft import Draft
 from pgfs.model import databases, paths
 from pgfs.model.databases import DATA, DEFAULT_VARIABLE, DEFINITION, Definition, DevelopmentDatabase
@@ -109,11 +111,14 @@ def database_url(workspace: WorkspaceHandle, name: str, *, tcp: bool = False) ->
     mounted = writing_daemon(workspace.branch)  # it answers far sooner than a new connection to the store
     shown = postgres.defined_in(mounted.record.path) if mounted else {}
     definition = shown.get(name) or definition_of(workspace.history(), name)
+    own = registry.read(confined.key) if (confined := identity.confinement()) else None
+    if confined and not (own and own.branch.key == workspace.branch.key):
+        raise RefusedError("A sandbox can reach only its own branch's database.", "pgfs run --sandbox --branch NAME")
     with private_mounts.borrowed(workspace.connection, workspace.branch, ()):
-        daemon = writing_daemon(workspace.branch)
+        daemon = Daemon.reach(own) if own else writing_daemon(workspace.branch)
         assert daemon
-        daemon.ask(protocol.OpenDatabases(tcp, keeps_mount=True), type(None))
-        postgres.start(daemon, name, definition)
+        daemon.ask(protocol.OpenDatabases(tcp, keeps_mount=not confined, sandbox=bool(confined)), type(None))
+        postgres.start(postgres.serving(daemon), name, definition)
     return Endpoints(workspace.branch).url(name, tcp)
 
 

@@ -134,8 +134,10 @@ def apply(
             version = call(_with_certainty(draft, partial(_commit, draft, loan, heartbeat)))
             report = msgspec.structs.replace(report, version=str(version))
     draft.new_times.wait()
-    holders, problems = msgspec.structs.astuple(returned[0] if returned else protocol.Returned())
-    return msgspec.structs.replace(report, open_for_writing=holders, warnings=report.warnings + problems)
+    holders, problems, services = msgspec.structs.astuple(returned[0] if returned else protocol.Returned())
+    return msgspec.structs.replace(
+        report, open_for_writing=holders, warnings=report.warnings + problems, programs=report.programs + services
+    )
 
 
 def apply_if_free(workspace: WorkspaceHandle, draft: Draft, base: appender.Base) -> Edit | None:

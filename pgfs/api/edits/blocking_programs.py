@@ -46,10 +46,12 @@ def _mount_points(workspace: WorkspaceHandle) -> list[bytes]:
 
 
 def add_to_preview(workspace: WorkspaceHandle, preview: Rollback, ref: Ref | None, programs: Programs) -> Rollback:
-    """Adds the programs and the mounts that are in the way to a rollback's dry run."""
+    """Adds the programs, the services and the mounts that are in the way to a rollback's dry run."""
     files, places = list_open_files(workspace), _mount_points(workspace)
+    asked = protocol.FindServices(int(preview.before), int(preview.target), workspace.caller())
+    services = workspace.ask(asked, list[Program]) or []
     if not (files or places):
-        return preview
+        return msgspec.structs.replace(preview, programs=services)
     call, database, number = workspace.connection.call, workspace.connection.database, workspace.branch.workspace_id
     old, new = (call(Trees(database, number).view(int(version))) for version in (preview.before, preview.target))
     affected = call(affected_files.affected_by_return(database, number, old, new, files))
@@ -58,4 +60,6 @@ def add_to_preview(workspace: WorkspaceHandle, preview: Rollback, ref: Ref | Non
     mounts = of_mount_points(
         call(affected_files.replaced_between(Trees(database, number), old, new, places)), programs == "force"
     )
-    return msgspec.structs.replace(preview, programs=find(workspace, question) + mounts)
+    found = find(workspace, question)
+    services = [service for service in services if service.pid not in {program.pid for program in found}]
+    return msgspec.structs.replace(preview, programs=found + mounts + services)

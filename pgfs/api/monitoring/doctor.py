@@ -5,13 +5,16 @@ import os
 import shlex
 import subprocess
 from collections.abc import Iterator
+from pathlib import Path
 
 from pgfs import config, extras, sandbox
 from pgfs.api import discovery
 from pgfs.api.connection import ServerConnection, chosen_dsn
 from pgfs.api.mounts import requirements
 from pgfs.daemon import apparmor, registry
+from pgfs.daemon.services import postgres
 from pgfs.errors import PgfsError
+from pgfs.model import paths
 from pgfs.model.checks import Finding
 from pgfs.store.log import writers
 from pgfs.store.pg import diagnosis
@@ -24,7 +27,12 @@ from pgfs.util import sizes
 
 def examine(dsn: str | None = None) -> list[Finding]:
     findings = [*requirements.fuse_findings(), *_mount_points()]
-    for name, examination in (("home", _home()), ("PostgreSQL", _database(dsn)), ("mounts", _mounts())):
+    for name, examination in (
+        ("home", _home()),
+        ("PostgreSQL", _database(dsn)),
+        ("mounts", _mounts()),
+        ("databases", _development_databases()),
+    ):
         try:
             for finding in examination:
                 findings.append(finding)
@@ -111,6 +119,20 @@ def _database(given: str | None) -> Iterator[Finding]:
                 yield connection.call(diagnosis.schema(database))
             finally:
                 connection.call(database.close())
+
+
+def _development_databases() -> Iterator[Finding]:
+    """Those of the mounts that work. A read in any other could hang."""
+    for mount in discovery.mount_statuses(lambda record: record.writes):
+        is_working = mount.pid and not (mount.backlog and mount.backlog.problem)
+        top = Path(os.fsdecode(paths.as_bytes(mount.path)))
+        for name, definition in postgres.defined_in(top).items() if is_working else ():
+            subject = f"{name} of {mount.workspace}/{mount.branch}"
+            try:
+                postgres.require_usable(definition)
+                yield Finding("db", True, f"{subject}, on PostgreSQL {definition.postgresql}")
+            except PgfsError as error:
+                yield Finding("db", False, f"{subject}: {error.cause}", error.hint)
 
 
 def _mounts() -> Iterator[Finding]:

@@ -7,11 +7,13 @@ from pgfs.api.connection import ServerConnection
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.history import catch_up
 from pgfs.daemon import registry
+from pgfs.daemon.control import protocol
 from pgfs.errors import LockedError, UnavailableError
 from pgfs.history import savepoints
 from pgfs.history.edits import rollback
 from pgfs.model.branches import WorkspaceSummary
 from pgfs.model.mounts import Member, MountStatus, Status
+from pgfs.model.sandboxes import Process
 from pgfs.store import quotas, workspaces
 from pgfs.store.content import keyring
 from pgfs.store.log import leases
@@ -30,6 +32,12 @@ def status(workspace: WorkspaceHandle) -> Status:
     live = set() if report.problem else {mount.path for mount in report.mounts if mount.pid}
     answering = [record for record in records if record.spelled_path in live]
     warning = disk.warning(_ADVICE_SECONDS, max((record.limits.reserve_mib for record in records), default=None))
+    listed = (workspace.ask(protocol.ListProcesses(), list[Process]) or []) if live else []
+    report = msgspec.structs.replace(
+        report,
+        servers=[process.command.removeprefix("database ") for process in listed if process.is_server],
+        services=sorted({process.service for process in listed if process.service and process.pid}),
+    )
     return msgspec.structs.replace(report, disk=warning, hooks=hooks.for_status(records, answering, workspace.location))
 
 

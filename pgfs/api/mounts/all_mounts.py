@@ -6,7 +6,7 @@ from functools import partial
 
 from pgfs.api import discovery
 from pgfs.api.connection import ServerConnection, chosen_dsn, remembered_dsn
-from pgfs.api.mounts import encryption_keys, mounting, private_mounts
+from pgfs.api.mounts import encryption_keys, idle_mounts, mounting, unmounting
 from pgfs.daemon import mount_table, registry
 from pgfs.daemon.commit import last_head
 from pgfs.daemon.control.client import Daemon
@@ -33,7 +33,7 @@ def mount_all(*, dsn: str | None = None, wait: float = 0) -> list[MountOutcome]:
     if PrivateServer().exists():
         with contextlib.suppress(PgfsError):  # each mount that needs it reports why
             PrivateServer().start()
-    private_mounts.remove_idle()
+    idle_mounts.remove()
     pending, outcomes = wanted(), dict[str, MountOutcome | None]()
     while pending:
         unanswered = []
@@ -59,7 +59,7 @@ def unmount_all(*, force: bool = False, dsn: str | None = None) -> list[MountOut
         if record.key in keys:
             try:
                 server = remembered_dsn(record.server, given)
-                left = mounting.unmount_record(record, force, server.reveal() if server else None).spooled_operations
+                left = unmounting.unmount_record(record, force, server.reveal() if server else None).spooled_operations
                 outcomes.append(_outcome(record)("unmounted", spooled_operations=left))
             except (PgfsError, OSError) as error:
                 outcomes.append(_failure(record, error))

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import stat
 from collections.abc import Callable
 from pathlib import Path
@@ -16,17 +15,17 @@ from pgfs.api import discovery
 from pgfs.api.connection import ServerConnection, chosen_dsn
 from pgfs.api.handle import find, find_again, server_here
 from pgfs.api.identity import caller
-from pgfs.api.mounts import encryption_keys, requirements
+from pgfs.api.mounts import encryption_keys, idle_mounts, requirements
+from pgfs.api.mounts.unmounting import unmount_record
 from pgfs.daemon import launch, mount_table, registry
 from pgfs.daemon.commit import last_head
-from pgfs.daemon.control import protocol
-from pgfs.daemon.control.client import Daemon, Unresponsive
+from pgfs.daemon.control.client import Daemon
 from pgfs.daemon.registry import Record
 from pgfs.daemon.server_access import Server
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model import names, paths
 from pgfs.model.branches import Branch
-from pgfs.model.mounts import Backlog, Mounting, Unmounting
+from pgfs.model.mounts import Mounting, Unmounting
 from pgfs.model.paths import PathLike
 from pgfs.store import workspaces
 from pgfs.store.content.keys import Key
@@ -80,6 +79,8 @@ def mount(
             branch, created = past[0] if past else _existing(connection, path, workspace, start, "--read-only"), False
         else:
             branch, created = _find_or_create(connection, path, workspace, chosen if encrypt else None)
+        if not looks_only:  # its databases move to this mount, and keep their URLs
+            idle_mounts.remove(lambda other: other.branch.key == branch.key)
         spelled, version = paths.from_disk(path), past[1] if past else None
         record = Record(spelled, branch, connection.server, version, options, limits, wanted=True, read_only=read_only)
         shown = str(past[1]) if past else None
@@ -183,27 +184,6 @@ def unmount(directory: PathLike, *, force: bool = False, dsn: str | None = None)
         return unmount_record(record, force, dsn)
     finally:
         _mark_unwanted(record)
-
-
-def unmount_record(record: Record, force: bool, dsn: str | None) -> Unmounting:
-    """Unmounts, but leaves the record as it is, so that `mount --all` may bring the mount back."""
-    try:
-        daemon = Daemon.reach(record)
-    except Unresponsive as stuck:
-        if not (force and stuck.pid):
-            raise
-        os.kill(stuck.pid, signal.SIGKILL)  # safe, since every acknowledged write is in the spool
-        daemon = Daemon.reach(record)
-    if daemon:
-        left = daemon.ask(protocol.Unmount(force), Backlog)
-        return Unmounting(record.spelled_path, left.operations, left.rescue_branch)
-    if (mounted := mount_table.at(record.path)) and mounted.key == record.key:
-        mount_table.clear_stale(mounted)
-    if record.writes:
-        with ServerConnection(discovery.dsn_of(record, None, dsn)) as connection:
-            branch = find_again(connection, record.branch, record.path)
-            connection.call(writers.free(connection.database, branch))
-    return Unmounting(record.spelled_path, 0, None)
 
 
 def _mark_unwanted(record: Record) -> None:

@@ -13,13 +13,13 @@ from pgfs import config
 from pgfs.api import discovery
 from pgfs.api.connection import ServerConnection
 from pgfs.api.handle import writing_daemon
+from pgfs.api.mounts import idle_mounts
 from pgfs.daemon import early_daemon, mount_table, registry
-from pgfs.daemon.control.client import Daemon, lock_holder
+from pgfs.daemon.control.client import lock_holder
 from pgfs.daemon.registry import Record
 from pgfs.errors import PgfsError
 from pgfs.model import paths
 from pgfs.model.branches import Branch
-from pgfs.store.locks import try_lock
 
 
 @contextlib.contextmanager
@@ -29,9 +29,9 @@ def borrowed(
     """Yields a directory that shows the branch, or the version `at`. `options` apply only if a mount has to be made."""
     place = config.private_directory("runs") / (branch.key if at is None else f"{branch.key}-{os.getpid()}-{at}")
     with contextlib.ExitStack() as held:
-        held.callback(remove_idle)
+        held.callback(idle_mounts.remove)
         with registry.turn_at(place):
-            users = os.open(_users_lock(place), os.O_RDWR | os.O_CREAT, 0o600)
+            users = os.open(idle_mounts.users_lock(place), os.O_RDWR | os.O_CREAT, 0o600)
             held.callback(os.close, users)
             fcntl.flock(users, fcntl.LOCK_SH)
             daemon = writing_daemon(branch) if at is None else None
@@ -53,20 +53,6 @@ def expecting(sibling: Branch, name: str) -> contextlib.AbstractContextManager[N
     return early_daemon.started(config.home() / "runs")
 
 
-def remove_idle() -> None:
-    """Removes the private mounts that no run uses and whose sandboxes have no processes.
-
-    That includes the mounts of runs that were killed. Writes that cannot be committed now wait in the spool.
-    """
-    for record in registry.records():
-        if record.private:
-            with contextlib.suppress(PgfsError), registry.turn_at(record.path):
-                if (lock := try_lock(_users_lock(record.path))) is not None:
-                    os.close(lock)
-                    if not ((daemon := Daemon.reach(record)) and daemon.description.has_sandbox):
-                        _remove(record)
-
-
 def _mount(
     connection: ServerConnection, branch: Branch, place: Path, options: tuple[str, ...], at: int | None
 ) -> Record:
@@ -78,19 +64,6 @@ def _mount(
     return record
 
 
-def _remove(record: Record) -> None:
-    from pgfs.api.mounts import mounting
-
-    discovery.require_outside_run("unmount")
-    if mount_table.at(record.path) or Daemon.reach(record):
-        mounting.unmount_record(record, force=True, dsn=None)
-    registry.forget(record.key)
-    if record.at is not None:  # nobody else has its place
-        _users_lock(record.path).unlink(missing_ok=True)
-    with contextlib.suppress(OSError):
-        record.path.rmdir()
-
-
 def _where_visible(record: Record) -> Path:
     for mounted in mount_table.uppermost():
         if mounted.key == record.key and mounted.root == "/":
@@ -100,7 +73,3 @@ def _where_visible(record: Record) -> Path:
         f"{record.branch} is mounted at {record.path}, but not in this mount namespace.",
         "run the command where it was mounted",
     )
-
-
-def _users_lock(place: Path) -> Path:
-    return place.with_name(f"{place.name}.lock")

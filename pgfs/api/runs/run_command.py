@@ -20,6 +20,7 @@ from pgfs.api.steps.command_step import CommandStep, shell_status
 from pgfs.api.steps.run_namespace import SandboxOptions, Stream, run_context
 from pgfs.api.steps.sandbox_jobs import SandboxedCommand
 from pgfs.errors import UsageError
+from pgfs.model import paths
 from pgfs.model.changes import Edit, Effect
 from pgfs.model.credentials import require_known
 from pgfs.model.operations import Caller
@@ -27,7 +28,7 @@ from pgfs.model.paths import PathLike
 from pgfs.model.runs import CommandTimeoutError, Run
 from pgfs.model.sandboxes import DEFAULT_ACTOR
 
-_LAST_OUTPUT_SECONDS = 1
+_LAST_OUTPUT_SECONDS, _LONGEST_VARIABLE = 1, 200
 
 
 def run(
@@ -38,7 +39,7 @@ def run(
     actor: str | None = None,
     rollback_on_failure: bool = False,
     inverse: str | None = None,
-    sandbox: bool = False,
+    sandbox: bool | None = None,
     network: bool = True,
     service: bool = False,
     environment: Mapping[str, str] | None = None,
@@ -54,6 +55,8 @@ def run(
     errors: str | None = None,
     check: bool = False,
     timeout: float | None = None,
+    data: PathLike | Sequence[PathLike] = (),
+    ports: Sequence[str] = (),
 ) -> Run:
     """Runs a command as one step, in `cwd` or the directory where the workspace was opened, and waits for it.
 
@@ -63,11 +66,15 @@ def run(
     The streams, and the arguments from `input` on, are those of subprocess.run(). With `timeout`, the command has a
     session of its own, and its whole process group is killed when the time is up.
 
-    With `sandbox`, everything that the command writes outside the tree goes to the branch's layer. A `service` runs in
-    the sandbox too, but this call returns once it has started, and a rollback starts it again. `credentials` names the
-    credential stores, such as "ssh", that the sandbox must not hide.
+    With `sandbox`, everything that the command writes outside the tree goes to the branch's layer. `credentials`
+    names the credential stores, such as "ssh", that the sandbox must not hide.
+
+    For a `service`, this call returns once it has started, and a rollback starts it again. It runs in the sandbox,
+    unless `sandbox` is False. It is stopped while its `data` directories are changed. Each variable in `ports` gets a
+    TCP port that is this branch's own.
     """
     options = sandbox_options(sandbox, network, service, rollback_on_failure, credentials)
+    directories, variables = data_directories(workspace, data, service), port_variables(ports)
     streams = _streams(stdin, stdout, stderr, input, capture_output)
     if service and (subprocess.PIPE in streams or timeout is not None):
         raise UsageError("pgfs does not wait for a service, so it has no pipes and no timeout.", "give it open files")
@@ -78,9 +85,11 @@ def run(
     with pipes, run_context(workspace, branch, environment, options) as context:
         if cwd is not None:
             context = context.moved_to(workspace.path(cwd))
-        with CommandStep(context, caller, command) as running:
+        with CommandStep(context.with_ports(variables), caller, command) as running:
             running.note_inverse(inverse)
-            code, is_in_time = _awaited(running, pipes, timeout)
+            if service:
+                running.start_service(directories)
+            code, is_in_time = (0, True) if service else _awaited(running, pipes, timeout)
         reverted = take_back(workspace, running) if (code or not is_in_time) and rollback_on_failure else None
         step = running.step.number if running.step else None
         done = Run(
@@ -168,17 +177,34 @@ def caller_for(
 
 
 def sandbox_options(
-    sandbox: bool, network: bool, service: bool, rollback_on_failure: bool, credentials: Sequence[str]
+    sandbox: bool | None, network: bool, service: bool, rollback_on_failure: bool, credentials: Sequence[str]
 ) -> SandboxOptions | None:
     """Checks the options that concern the sandbox. None for a run without one."""
     names = (credentials,) if isinstance(credentials, str) else tuple(credentials)
     require_known(names)
-    if names and not (sandbox or service):
+    sandbox = service if sandbox is None else sandbox
+    if names and not sandbox:
         raise UsageError("Only a sandbox hides credentials.", "add --sandbox")
-    if not (network or sandbox or service):
+    if not (network or sandbox):
         raise UsageError("Only a sandbox can be cut off from the network.", "add --sandbox")
     if service and rollback_on_failure:
         raise UsageError(
             "pgfs does not wait for a service, so it cannot revert one that fails.", "leave out --rollback-on-failure"
         )
-    return SandboxOptions(network, service, names) if sandbox or service else None
+    return SandboxOptions(network, names) if sandbox else None
+
+
+def data_directories(workspace: WorkspaceHandle, given: PathLike | Sequence[PathLike], service: bool) -> list[bytes]:
+    found = [paths.in_tree(workspace.path(path)) for path in paths.each(given)]
+    if found and not service:
+        raise UsageError("Only a service has a data directory.", "add --service")
+    return paths.topmost(found)
+
+
+def port_variables(given: Sequence[str]) -> list[str]:
+    variables = [given] if isinstance(given, str) else list(given)
+    for variable in variables:
+        if not (variable.isascii() and variable.isidentifier() and len(variable) < _LONGEST_VARIABLE):
+            cause = f"{variable!r} is not the name of a variable."
+            raise UsageError(cause, "pgfs chooses the number: give a name such as PORT, without a $")
+    return variables

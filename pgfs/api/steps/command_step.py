@@ -17,6 +17,7 @@ from pgfs.api.steps.sandbox_jobs import SandboxedCommand, command_spec
 from pgfs.daemon.control import protocol
 from pgfs.errors import PgfsError
 from pgfs.model.operations import Caller
+from pgfs.model.sandboxes import Process
 
 
 class CommandStep:
@@ -36,6 +37,7 @@ class CommandStep:
         require_words(command)
         self.context, self._command, self._is_task = context, command, tool == "run" and caller.step is None
         self._process: subprocess.Popen[bytes] | SandboxedCommand | None = None
+        self._is_service = False
         self.step: step_journal.OpenStep | None = None
         """None in a read-only mount, which has no steps."""
         self._variables = {sessions.ACTOR: caller.actor} if caller.is_agent and caller.actor else {}
@@ -54,13 +56,13 @@ class CommandStep:
             self._process.kill()
             self._process.wait()
         if self.step:
-            status = shell_status(self._process.wait()) if self._process else None
+            status = shell_status(self._process.wait()) if self._process else 0 if self._is_service else None
             is_cut_short = bool(error and not isinstance(error, PgfsError)) or bool(
                 self._process and self._process.wait() < 0
             )
             outcome = "interrupted" if is_cut_short else "done" if status == 0 else "failed"
             self.step.result = error.cause if isinstance(error, PgfsError) else None
-            self.step._end(outcome, status, self._process is not None, self._is_task)
+            self.step._end(outcome, status, status is not None, self._is_task)
 
     def start(
         self, stdin: Stream = None, stdout: Stream = None, stderr: Stream = None, new_session: bool = False
@@ -81,6 +83,16 @@ class CommandStep:
             context, command_spec(context, self._command, self.step._caller), streams, master
         )
         return self._process
+
+    def start_service(self, data: Sequence[bytes]) -> Process:
+        """Leaves the command to the mount. `data` has its data directories, from the tree's root."""
+        if not (self.step and self.context.daemon):
+            raise PgfsError("A read-only mount cannot keep a service.", "run it on a branch, with --branch")
+        context = self.context._replace(environment=self.context.environment | self._variables)
+        recipe = replace(command_spec(context, self._command, self.step._caller), is_service=True, data=list(data))
+        started = self.context.daemon.ask(protocol.LaunchService(recipe), Process)
+        self._is_service = True
+        return started
 
     def wait(self, stdin: Stream = None, stdout: Stream = None, stderr: Stream = None) -> int:
         """Starts the command, waits for it, and returns its exit status as a shell would report it."""

@@ -1,7 +1,6 @@
 """Starts a command in a mount namespace of its own, where another branch can appear at the workspace's usual path."""
 
 import contextlib
-import errno
 import os
 import socket
 import subprocess
@@ -18,17 +17,17 @@ from pgfs.api.mounts import private_mounts
 from pgfs.daemon import mount_table, registry
 from pgfs.daemon.control import protocol
 from pgfs.daemon.control.client import Daemon
-from pgfs.errors import CommandNotExecutableError, CommandNotFoundError, PgfsError
+from pgfs.errors import PgfsError
 from pgfs.model import names, paths
 from pgfs.model.branches import Branch
 from pgfs.model.limits import DATABASES
+from pgfs.model.services import start_failure
 
 Stream = int | IO[Any] | None
 
 
 class SandboxOptions(NamedTuple):
     network: bool = True
-    is_service: bool = False
     credentials: tuple[str, ...] = ()
 
 
@@ -47,6 +46,16 @@ class RunContext(NamedTuple):
     places: Mapping[Path, str] = {}
     """Each path where the branch must appear, with the tree's directory that appears there."""
     sandbox: SandboxOptions | None = None
+    ports: Mapping[str, int] = {}
+
+    def with_ports(self, variables: Sequence[str]) -> "RunContext":
+        """The same context, with a TCP port of the branch's own in each variable."""
+        if not variables:
+            return self
+        from pgfs.daemon.services.endpoints import Endpoints
+
+        ports = {variable: Endpoints(self.branch).port(variable) for variable in variables}
+        return self._replace(ports=ports, environment=self.environment | {k: str(v) for k, v in ports.items()})
 
     def moved_to(self, place: str) -> "RunContext":
         """The same context in another directory, which is given from the tree's root."""
@@ -85,26 +94,8 @@ class RunContext(NamedTuple):
             failure = failures.read1().decode()
         if failure:
             process.communicate()
-            phase, number = failure.split()
-            raise self._failure(phase, int(number), command[0])
+            raise start_failure(failure, command[0], self.directory, self.branch)
         return process
-
-    def _failure(self, phase: str, number: int, program: str) -> PgfsError:
-        reason = os.strerror(number)
-        if phase == "namespace":
-            return PgfsError(
-                f"This machine does not let you make a mount namespace: {reason}.",
-                "pgfs doctor says how to allow it; or mount the branch, and work there",
-            )
-        if phase == "bind":
-            return PgfsError(f"Cannot show {self.branch} at {self.binds[0][1]}: {reason}.", "pgfs status")
-        if phase == "directory":
-            cause = f"Cannot enter {self.directory} on {self.branch}: {reason}."
-            return PgfsError(cause, "start in a directory that the branch has")
-        if number == errno.ENOENT:
-            cause = f"There is no command {quote(program)} on {self.branch}, or no interpreter for it."
-            return CommandNotFoundError(cause, "check its name and PATH; for shell syntax, use sh -c")
-        return CommandNotExecutableError(f"Cannot run {quote(program)}: {reason}.", "check that it is executable")
 
 
 @contextlib.contextmanager
@@ -124,7 +115,9 @@ def run_context(
                     f"pgfs mount DIR -w {quote(workspace.branch.workspace)}",
                 )
             places = {target: "/" for _, target in binds}
-            yield RunContext(shown, top, binds, variables, writing_daemon(shown), "/", places, sandbox)
+            daemon = writing_daemon(shown)
+            variables |= _database_urls(daemon, binds[0][0] if binds else top, sandbox)
+            yield RunContext(shown, top, binds, variables, daemon, "/", places, sandbox)
         return
     if branch is not None or here.record.writes:
         workspace.require_access("write")
@@ -139,7 +132,7 @@ def run_context(
             raise PgfsError(f"{here.top} is not mounted.", f"pgfs mount {quote(str(here.top))}")
         places = dict.fromkeys(places_of_main(workspace.branch) if sandbox else (), "/") | {here.top: here.root}
         daemon = daemon if here.record.writes else None
-        variables |= _database_urls(daemon, here.top if here.root == "/" else here.record.path)
+        variables |= _database_urls(daemon, here.top if here.root == "/" else here.record.path, sandbox)
         yield RunContext(workspace.branch, here.directory, [], variables, daemon, place, places, sandbox)
         return
     names.validate(branch, "branch")
@@ -149,11 +142,11 @@ def run_context(
             source = held.enter_context(private_mounts.borrowed(workspace.connection, shown, here.record.options))
         places = dict.fromkeys(places_of_main(shown), "/") | {here.top: here.root}
         binds = [(source / root[1:], top) for top, root in places.items() if not _shows(top, shown)]
-        variables |= _database_urls(daemon := writing_daemon(shown), source)
+        variables |= _database_urls(daemon := writing_daemon(shown), source, sandbox)
         yield RunContext(shown, here.directory, binds, variables, daemon, place, places, sandbox)
 
 
-def _database_urls(daemon: Daemon | None, top: Path) -> dict[str, str]:
+def _database_urls(daemon: Daemon | None, top: Path, sandbox: SandboxOptions | None) -> dict[str, str]:
     """The variable of each of the branch's development databases. A server starts only when a client connects."""
     if not (daemon and (top / DATABASES[1:]).is_dir()):
         return {}
@@ -161,7 +154,7 @@ def _database_urls(daemon: Daemon | None, top: Path) -> dict[str, str]:
     from pgfs.daemon.services.endpoints import Endpoints
 
     if defined := postgres.defined_in(top):
-        daemon.ask(protocol.OpenDatabases(), type(None))
+        daemon.ask(protocol.OpenDatabases(sandbox=bool(sandbox)), type(None))
     return {each.variable: Endpoints(daemon.record.branch).url(name) for name, each in defined.items()}
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from pgfs.agents import logins
 from pgfs.api.handle import WorkspaceHandle, writing_daemon
-from pgfs.api.mounts import private_mounts
+from pgfs.api.mounts import idle_mounts, private_mounts
 from pgfs.api.steps.run_namespace import RunContext, Stream
 from pgfs.daemon.control import protocol
 from pgfs.daemon.control.client import Conversation, DaemonEnded
@@ -38,12 +38,10 @@ class SandboxedCommand:
             given[0] = _as_input(given[0], held)
             self.conversation = Conversation(self._directory, protocol.Launch(spec), given + self._masters)
         try:
-            self.service = self.conversation.answer(Process) if spec.is_service else None
-            self._ticket = 0 if self.service else self.conversation.answer(int)
+            self._ticket = self.conversation.answer(int)
         except BaseException:
             self.conversation.connection.close()
             raise
-        self.returncode = 0 if self.service else None
 
     def send_signal(self, number: int, to_group: bool = False) -> None:
         if not self.conversation.tell(byte := number + protocol.TO_GROUP * to_group):
@@ -89,16 +87,18 @@ class SandboxedCommand:
 
 
 def command_spec(context: RunContext, command: Sequence[str], caller: Caller) -> CommandSpec:
-    assert context.sandbox
-    environment = context.environment | logins.own_variables(command, context.environment)
-    allowed = {*context.sandbox.credentials, *logins.needed_stores(environment)}
+    environment, allowed = context.environment, set[str]()
+    if sandbox := context.sandbox:
+        environment = environment | logins.own_variables(command, environment)
+        allowed = {*sandbox.credentials, *logins.needed_stores(environment)}
     return CommandSpec(
         [os.fsencode(word) for word in command],
         [os.fsencode(f"{name}={value}") for name, value in environment.items()],
         os.fsencode(context.directory), umask(),
         [Place(os.fsencode(top), os.fsencode(part)) for top, part in context.places.items()],
-        caller, not context.sandbox.network, context.sandbox.is_service,
+        caller, bool(sandbox and not sandbox.network), False,
         tuple(sorted(allowed)), _ssh_agent(context) if SSH_AGENT in allowed else None,
+        is_sandboxed=bool(sandbox), ports=dict(context.ports),
     )  # fmt: skip
 
 
@@ -109,14 +109,14 @@ def _ssh_agent(context: RunContext) -> bytes:
 
 
 def processes(workspace: WorkspaceHandle) -> list[Process]:
-    """The processes in this branch's sandbox, oldest first, and the services that have ended."""
+    """The processes of this branch's sandbox, services and database servers, and the services that have ended."""
     return workspace.ask(protocol.ListProcesses(), list[Process]) or []
 
 
 def stop(
     workspace: WorkspaceHandle, *pids: int, services: Sequence[int] = (), everything: bool = False
 ) -> list[Process]:
-    """Kills processes of the sandbox and their descendants, and returns them. Their services do not start again."""
+    """Ends some of processes() with their descendants, and returns them. Their services do not start again."""
     if not (pids or services or everything):
         raise UsageError("There is nothing to stop.", "give a pid from pgfs ps, --service N or --all")
     if any(not 0 < number < 1 << 62 for number in (*pids, *services)):
@@ -124,11 +124,11 @@ def stop(
     if not (daemon := workspace.daemon()):
         if everything:
             return []
-        raise PgfsError(f"{workspace.branch} has no sandbox running.", "pgfs ps")
+        raise PgfsError(f"{workspace.branch} has nothing running.", "pgfs ps")
     request = protocol.StopProcesses(list(pids), list(services), everything, workspace.caller())
     stopped = daemon.ask(request, list[Process])
     if daemon.record.private:
-        private_mounts.remove_idle()
+        idle_mounts.remove()
     return stopped
 
 

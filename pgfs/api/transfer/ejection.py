@@ -14,7 +14,7 @@ from pgfs import chdir
 from pgfs.api import discovery, read_checks
 from pgfs.api.agents import hooks
 from pgfs.api.handle import WorkspaceHandle
-from pgfs.api.mounts import mounting
+from pgfs.api.mounts import mounting, unmounting
 from pgfs.api.transfer import import_export
 from pgfs.daemon import mount_table, registry
 from pgfs.daemon.registry import Record
@@ -144,7 +144,7 @@ def _take_place(
     with registry.turn_at(plan.path):
         users, was_mounted = _users(plan.path, force), mount_table.at(plan.path)
         try:
-            if rescue := mounting.unmount_record(record, force or bool(users), dsn).rescue_branch:
+            if rescue := unmounting.unmount_record(record, force or bool(users), dsn).rescue_branch:
                 raise PgfsError(
                     f"This mount was cut off from {record.branch}, and what it had queued is on branch {rescue}.",
                     f"pgfs merge {rescue}, and eject again",

@@ -9,9 +9,9 @@ from pgfs.cli.parsers import Command
 @json_option
 @place_options
 def ps(as_json: bool) -> None:
-    """List the processes in this branch's sandbox.
+    """List this branch's services and sandboxed processes.
 
-    The PID column has each process's id inside the sandbox, which is the one that `pgfs stop` takes.
+    The PID column has the id that `pgfs stop` takes. For a sandboxed process, that is its id inside the sandbox.
 
     Examples:
         pgfs ps
@@ -23,9 +23,12 @@ def ps(as_json: bool) -> None:
         output.json(found)
     elif found:
         rows = [
-            (p.pid or "ended", output.moment(p.started_at), p.actor, p.step, p.service or "-", p.command[:200])
+            (
+                p.pid or "ended", output.moment(p.started_at), p.actor, p.step or "-", p.service or "-",
+                "yes" if p.sandboxed else "no", ",".join(map(str, p.ports.values())) or "-", p.command[:200],
+            )
             for p in found
-        ]
-        output.table(rows, ("PID", "STARTED", "ACTOR", "STEP", "SERVICE", "COMMAND"))
+        ]  # fmt: skip
+        output.table(rows, ("PID", "STARTED", "ACTOR", "STEP", "SERVICE", "SANDBOX", "PORT", "COMMAND"))
     else:
-        output.note("Nothing is running in the sandbox.")
+        output.note("Nothing is running in the sandbox, or as a service.")

@@ -49,14 +49,29 @@ def _own(error: PgfsError) -> PgfsError:
 @click.option("--rollback-on-failure", is_flag=True, help="If CMD fails, revert its changes. Other changes stay.")
 @click.option("--inverse", metavar="CMD", help="A shell command that undoes what CMD does outside the tree.")
 @click.option(
-    "--sandbox",
-    is_flag=True,
-    help="Run CMD in a sandbox, which also stores in the branch what CMD writes outside the tree.",
+    "--sandbox/--no-sandbox",
+    default=None,
+    help="Run CMD in a sandbox, which also stores in the branch what CMD writes outside the tree. "
+    "It is the default only for a service.",
 )
 @click.option(
     "--no-network", is_flag=True, help="Give the sandboxed CMD no network, except its own loopback interface."
 )
-@click.option("--service", is_flag=True, help="Leave CMD running in the sandbox, and start it again after a rollback.")
+@click.option("--service", is_flag=True, help="Leave CMD running, and start it again after a rollback.")
+@click.option(
+    "--data",
+    type=values.PATH,
+    multiple=True,
+    metavar="DIR",
+    help="The service keeps its data here, so stop it while pgfs changes DIR. May be repeated.",
+)
+@click.option(
+    "--port",
+    "ports",
+    multiple=True,
+    metavar="VARIABLE",
+    help="Set VARIABLE to a TCP port that stays the same, and differs in each fork. May be repeated.",
+)
 @click.option(
     "--credentials",
     multiple=True,
@@ -70,9 +85,11 @@ def run(
     actor: str | None,
     rollback_on_failure: bool,
     inverse: str | None,
-    sandbox: bool,
+    sandbox: bool | None,
     no_network: bool,
     service: bool,
+    data: tuple[str, ...],
+    ports: tuple[str, ...],
     credentials: tuple[str, ...],
 ) -> int:
     """Run a command as one step, which you can revert by itself.
@@ -90,6 +107,7 @@ def run(
     Examples:
         pgfs run --rollback-on-failure -- npm update
         pgfs run --branch try-1 --sandbox -- make test
+        pgfs run --service --no-sandbox --port PORT -- npm run dev
     """
     from pgfs.api.runs import run_command
     from pgfs.api.steps import command_step, run_namespace
@@ -99,15 +117,21 @@ def run(
     exit_on_signals()
     workspace = open_workspace()
     sandboxing = run_command.sandbox_options(sandbox, not no_network, service, rollback_on_failure, credentials)
+    directories, variables = run_command.data_directories(workspace, data, service), run_command.port_variables(ports)
     caller = run_command.caller_for(workspace, actor, inverse, sandboxing)
     with run_namespace.run_context(workspace, branch, None, sandboxing) as stage:
         workspace.connection.close()  # its thread would take signals, and a run can last for days
-        with command_step.CommandStep(stage, caller, command, notify=output.note) as attempt:
+        with command_step.CommandStep(stage.with_ports(variables), caller, command, notify=output.note) as attempt:
             attempt.note_inverse(inverse)
-            if sandboxing:
+            if service:
+                started = attempt.start_service(directories)
+                given = "".join(f", with {name}={port}" for name, port in started.ports.items())
+                output.note(f"Started service {started.service}{given}. Its output goes to {started.log}")
+                returncode, interrupted = 0, False
+            elif sandboxing:
                 from pgfs.cli import sandbox_terminal
 
-                returncode, interrupted = sandbox_terminal.attend(attempt, service)
+                returncode, interrupted = sandbox_terminal.attend(attempt)
             else:
                 returncode, interrupted = _attend(attempt)
         if returncode and rollback_on_failure:

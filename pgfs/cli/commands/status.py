@@ -63,6 +63,9 @@ def _rows(report: Status) -> Iterator[tuple[str, str]]:
         role = "holds the lease" if member.holds_lease else "may write" if member.writes else "read-only"
         silence = "" if member.alive else f", not heard from since {output.moment(member.seen_at)}"
         yield "elsewhere", f"{member.place} ({role}{silence})"
+    running = [f"database {name}" for name in report.servers] + [f"service {number}" for number in report.services]
+    if running:
+        yield "running", ", ".join(running)
     for hooks in report.hooks:
         trouble = f". {hinted(hooks.cause, hooks.hint)}" if hooks.cause else ""
         yield "hooks", f"{hooks.agent}{'' if hooks.mount else ' (user)'}: {hooks.state}{trouble}"

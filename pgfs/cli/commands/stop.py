@@ -12,10 +12,10 @@ from pgfs.cli.parsers import Command
 @json_option
 @place_options
 def stop(pids: tuple[int, ...], services: tuple[int, ...], everything: bool, as_json: bool) -> None:
-    """Kill processes in the sandbox, with their descendants.
+    """End services, or kill processes in the sandbox.
 
     `pgfs ps` gives the PIDs and the numbers of services. If a process belongs to a service, that service is
-    no longer restarted after a rollback.
+    no longer restarted after a rollback. A database's server starts again with the next connection.
 
     Examples:
         pgfs stop 17

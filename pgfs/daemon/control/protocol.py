@@ -13,7 +13,7 @@ from pgfs.model import paths
 from pgfs.model.edits import Programs
 from pgfs.model.mounts import Backlog
 from pgfs.model.operations import Caller
-from pgfs.model.programs import Holder
+from pgfs.model.programs import Holder, Program
 from pgfs.model.refs import Ref
 from pgfs.model.sandboxes import CommandSpec
 from pgfs.model.savepoints import SavepointExtras
@@ -103,6 +103,14 @@ class FindPrograms(Repeatable):
     caller: Caller
     programs: Programs
     rollback_to: tuple[Ref, Number] | None = None
+
+
+class FindServices(Repeatable):
+    """Answered by a Program for each service and database server that a rollback between two versions would restart."""
+
+    before: Number
+    target: Number
+    caller: Caller
 
 
 class Borrow(_Request):
@@ -246,8 +254,14 @@ class Launch(_Request):
 
     After the first notice, the client sends its three standard streams, and its terminal's master if it has one. The
     answer is a ticket. Then each byte from the client is a signal for the command, plus TO_GROUP if it is for its whole
-    group, and the last answer is the return code. A service has only one answer, its Process.
+    group, and the last answer is the return code.
     """
+
+    recipe: CommandSpec
+
+
+class LaunchService(_Request):
+    """Starts a user's service, in the sandbox or outside it. Answered by its Process."""
 
     recipe: CommandSpec
 
@@ -259,11 +273,11 @@ class Attend(_Request):
 
 
 class ListProcesses(Repeatable):
-    """Answered by a Process for each process in the sandbox, and for each service that has ended."""
+    """Answered by a Process for each process in the sandbox or in a service, and for each service that has ended."""
 
 
 class StopProcesses(_Request):
-    """Stops processes in the sandbox. Answered by a Process for each."""
+    """Stops some of those processes. Answered by a Process for each."""
 
     pids: list[int]
     services: list[int]
@@ -295,10 +309,12 @@ class OpenDatabases(Repeatable):
     tcp: bool = False
     keeps_mount: bool = False
     """A private mount then outlasts its runs."""
+    sandbox: bool = False
+    """Also from inside the sandbox."""
 
 
 class StartService(Repeatable):
-    """Starts a service outside the sandbox, unless it runs. Answered by its Birth."""
+    """Starts a database's server, unless it runs. Answered by the Birth of its supervisor."""
 
     spec: ServiceSpec
 
@@ -322,7 +338,7 @@ class Descends(Repeatable):
 
 
 DatabaseRequest = OpenDatabases | StartService | ListServices | AdoptBackend | Descends
-SandboxRequest = Launch | Attend | ListProcesses | StopProcesses | Resume
+SandboxRequest = Launch | LaunchService | FindServices | Attend | ListProcesses | StopProcesses | Resume
 StepRequest = Hook | Identify | ListStrangers | Begin | Adopt | End | AddEffect | Reload
 Request = (
     Describe | Drain | Borrow | Forget | Save | RollBack | Unmount | ListOpenFiles | ListUsers | FindPrograms
@@ -349,6 +365,8 @@ class Returned(msgspec.Struct):
     holders: list[Holder] = []
     """The programs that have changed files open for writing."""
     problems: list[str] = []
+    services: list[Program] = []
+    """Those that were stopped because their data changed."""
 
 
 class Failure(msgspec.Struct):

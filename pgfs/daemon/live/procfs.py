@@ -5,7 +5,6 @@ Call these in a thread, since they may be slow. They never touch the filesystem 
 
 import contextlib
 import os
-import signal
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -60,17 +59,6 @@ def watches(device: int) -> list[set[int]]:
             rows = (fields for line in info.splitlines() if ours in line and ours in (fields := line.split()))
             found.append({int(field[4:], 16) for fields in rows for field in fields if field.startswith(b"ino:")})
     return found
-
-
-def send_signal(pid: int, ticks: int, number: signal.Signals | int) -> None:
-    """Signals the process only if it started at that clock tick, and so never a later one with the same pid."""
-    with contextlib.suppress(OSError):
-        handle = os.pidfd_open(pid)
-        try:
-            if (now := processes.find(pid)) and now.birth[0] == ticks:
-                signal.pidfd_send_signal(handle, number)
-        finally:
-            os.close(handle)
 
 
 def has_threads(birth: processes.Birth) -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import TypeVar
@@ -13,14 +12,12 @@ from msgspec.structs import replace
 from pgfs import processes
 from pgfs.daemon import mount_table
 from pgfs.daemon.control import protocol, siblings
-from pgfs.daemon.live import procfs
 from pgfs.daemon.live.open_files import OpenFiles
 from pgfs.daemon.live.tree_changes import LiveBranch
 from pgfs.daemon.registry import Record
 from pgfs.daemon.sandbox.checkpoint_restore import CheckpointRestore
-from pgfs.daemon.sandbox.manager import Sandbox
-from pgfs.daemon.services.host_services import HostServices
-from pgfs.errors import PgfsError
+from pgfs.daemon.services import termination
+from pgfs.daemon.services.manager import Service, Services
 from pgfs.history import sandbox_layer
 from pgfs.history.edits import affected_files, rollback
 from pgfs.model import paths, previews
@@ -29,6 +26,7 @@ from pgfs.model.edits import Programs
 from pgfs.model.operations import Caller
 from pgfs.model.programs import OpenFile, Outcome, Program, mentioning, of_mount_points, refusal, written_on_exit
 from pgfs.model.refs import spelled_as
+from pgfs.model.sandboxes import Aftermath
 from pgfs.model.versions import tip_of
 from pgfs.store.pg.database import Database
 from pgfs.store.trees import Trees
@@ -36,7 +34,7 @@ from pgfs.vfs.state import MountState
 
 T = TypeVar("T")
 
-_GRACE_SECONDS, _KILL_SECONDS, _SIBLING_SECONDS = 5, 5, 10
+_SIBLING_SECONDS = 10
 _REASONS = ("database", "lock", "writing")
 
 
@@ -46,7 +44,7 @@ class _MustStop(Exception):
     It is then tried again.
     """
 
-    def __init__(self, programs: list[Program], services: set[str]) -> None:
+    def __init__(self, programs: list[Program], services: list[Service]) -> None:
         self.programs, self.services = programs, services
 
 
@@ -57,20 +55,14 @@ class ProgramGuard:
         state: MountState,
         files: OpenFiles,
         live: LiveBranch,
-        sandbox: Sandbox,
-        services: HostServices,
+        services: Services,
         checkpoints: CheckpointRestore,
         database: Database,
         has_company: Callable[[], bool],
     ) -> None:
         self._record, self._state, self._files, self._live = record, state, files, live
-        self._services = services
-        self._sandbox, self._checkpoints, self._database, self._has_company = (
-            sandbox,
-            checkpoints,
-            database,
-            has_company,
-        )
+        self._services, self._checkpoints = services, checkpoints
+        self._database, self._has_company = database, has_company
 
     async def open_files(self, only_here: bool = False) -> list[OpenFile]:
         own = await self._live.bounded(self._files.listing)
@@ -84,7 +76,8 @@ class ProgramGuard:
         """One entry for each program, with what the request would do about it."""
         if not request.affected:
             return []
-        asked = protocol.ListUsers(request.affected, bool(request.displaced or self._sandbox.services))
+        has_services = any(service.recipe for service in self._services.all())
+        asked = protocol.ListUsers(request.affected, bool(request.displaced) or has_services)
         found = await self.users(asked.inodes, asked.with_writers)
         found += await self._ask_siblings(asked, list[tuple[int, Program]])
         doomed = set[int]()
@@ -101,6 +94,11 @@ class ProgramGuard:
                     chosen[program.pid] = replace(program, outcome=outcome)
         return sorted(chosen.values(), key=lambda program: program.pid or 0)
 
+    async def find_services(self, request: protocol.FindServices) -> list[Program]:
+        between = await self._services_between(request.before, request.target)
+        restarted = self._restarted_by(request.caller)
+        return [self._services.as_program(each) for each in self._services.all() if each in between + restarted]
+
     async def roll_back(self, order: rollback.RollbackRequest, programs: Programs, owner: trio.Nursery) -> Rollback:
         async def attempt(order: rollback.RollbackRequest, programs: Programs, may_stop: bool) -> Rollback:
             forced: list[Program] = []
@@ -112,53 +110,75 @@ class ProgramGuard:
                 found += await self._mounts_in_the_way_of(plan, programs)
                 if error := refusal("rollback", found, programs != "refuse"):
                     raise error
-                services = await self._services_between(tip_of(plan.old), tip_of(plan.new)) if may_stop else set()
+                services = await self._services_between(tip_of(plan.old), tip_of(plan.new)) if may_stop else []
+                # The sandbox is frozen, so its services without data can just be killed after the swap.
+                services += [
+                    each
+                    for each in (self._services.running() if may_stop else ())
+                    if each in restarted and each not in services and (each.data or not each.is_sandboxed)
+                ]
                 if services or any(program.outcome != "forced" for program in found):
                     raise _MustStop(found, services)
                 forced.extend(found)
 
             report = await self._checkpoints.roll_back(order, lambda: self._live.roll_back(order, vet, owner))
+            # If the tree was there already, a service may still have later changes in its memory.
+            await self._services.kill([each for each in restarted if not each.is_sandboxed])
             return replace(report, programs=forced) if forced else report
 
         async with self._services.changing():
+            restarted, result = self._restarted_by(order.caller), Aftermath()
             try:
-                return await attempt(order, programs, True)
+                report = await attempt(order, programs, True)
             except _MustStop as must:
-                stopped, services = must.programs, must.services
-            # Programs write as they exit, so the tree is no longer the one that was previewed.
-            seen, running = previews.reviewed(order.expect), self._services.running
-            data = [paths.spelled(path) for name in services & running.keys() for path in running[name].spec.data]
-            expect = seen.waiving((*written_on_exit(stopped, await self.open_files()), *data)).expect if seen else None
-            await self._services.stop(lambda spec: spec.name in services)
-            async with self._stopped(stopped, []):
-                with mentioning(stopped):
-                    return replace(await attempt(replace(order, expect=expect), programs, False), programs=stopped)
+                ending = must.programs + list(map(self._services.as_program, must.services))
+                # Programs write as they exit, so the tree is no longer the one that was previewed.
+                seen = previews.reviewed(order.expect)
+                expect = seen.waiving(written_on_exit(ending, await self.open_files())).expect if seen else None
+                async with self._stopped(must.programs, must.services, result):
+                    with mentioning(must.programs):
+                        report = await attempt(replace(order, expect=expect), programs, False)
+                report = replace(report, programs=[program for program in ending if program.reason != "service"])
+                restarted = [each for each in restarted if each.step not in {other.step for other in must.services}]
+            result = replace(report.processes or Aftermath(), restarted=result.restarted, problems=[
+                *(report.processes.problems if report.processes else ()), *result.problems,
+            ])  # fmt: skip
+            await self._services.start_again(restarted, result)
+        return report if result == Aftermath() else replace(report, processes=result)
 
     @contextlib.asynccontextmanager
-    async def cleared(self, request: protocol.Borrow) -> AsyncIterator[list[str]]:
-        """Stops the programs and the services that are in the way of an edit.
-
-        Yields a list that afterwards names each service that did not restart.
-        """
-        problems: list[str] = []
+    async def cleared(self, request: protocol.Borrow) -> AsyncIterator[protocol.Returned]:
+        """Stops the programs and the services that are in the way of an edit. Afterwards the report names them."""
+        result = Aftermath()
         async with self._services.changing():
             services = self._services.overlapping([b""] if request.purges else request.changed)
-            if request.source and self._services.running:
+            if request.source and any(service.data for service in self._services.all()):
                 await self._live.drain()
-                services |= await self._services_between(self._state.queue.readable, request.source)
-            await self._services.stop(lambda spec: spec.name in services)
-            async with self._stopped(await self.find(request.clear) if request.clear else [], problems):
-                yield problems
+                between = await self._services_between(self._state.queue.readable, request.source)
+                services += [service for service in between if service not in services]
+            found = await self.find(request.clear) if request.clear else []
+            named = [self._services.of_process(program.pid) for program in found]
+            report = [self._services.as_program(service) for service in services if service not in named]
+            async with self._stopped(found, services, result):
+                yield protocol.Returned([], result.problems, report)
 
-    async def _services_between(self, one: int, other: int) -> set[str]:
+    def _restarted_by(self, caller: Caller) -> list[Service]:
+        """The services that any rollback restarts: all that the caller may stop, but not one that it is part of."""
+        own, may_stop_others = self._services.of_process(caller.pid), self._may_stop_others(caller)
+        return [
+            each
+            for each in self._services.all()
+            if each.recipe and each != own and (may_stop_others or each.recipe.caller.actor == caller.actor)
+        ]
+
+    async def _services_between(self, one: int, other: int) -> list[Service]:
         """The running services whose data may differ between two versions."""
         differs = partial(sandbox_layer.may_differ, self._database, self._record.branch.workspace_id, one, other)
-        return {
-            name
-            for name, service in list(self._services.running.items())
-            for path in service.spec.data
-            if await self._live.query(partial(differs, paths.as_text(path)))
-        }
+        return [
+            service
+            for service in self._services.running()
+            if any([not path or await self._live.query(partial(differs, paths.as_text(path))) for path in service.data])
+        ]
 
     async def _in_the_way_of(
         self, plan: rollback.RollbackPlan, order: rollback.RollbackRequest, programs: Programs
@@ -178,7 +198,7 @@ class ProgramGuard:
         return of_mount_points(replaced, programs == "force")
 
     async def _outcome(self, program: Program, request: protocol.FindPrograms) -> Outcome:
-        caller, is_service = request.caller, bool(self._service_of(program))
+        caller, is_service = request.caller, bool(self._user_service_of(program))
         if request.programs == "refuse" and not is_service:
             return "blocks"
         if not self._may_stop_others(caller) and await self._actor_of(program) != caller.actor:
@@ -201,32 +221,25 @@ class ProgramGuard:
                 return (await self._state.callers.inspect(program.pid, uid, b"")).caller.actor
         return None
 
-    def _service_of(self, program: Program) -> int | None:
-        """The tag of the service's job, if the program belongs to a service."""
-        tag = processes.job_tag(program.pid) if program.pid and self._sandbox.instance else None
-        return tag if any(job.tag == tag for job in self._sandbox.services.values()) else None
+    def _user_service_of(self, program: Program) -> Service | None:
+        service = self._services.of_process(program.pid)
+        return service if service and service.recipe else None
 
     @contextlib.asynccontextmanager
-    async def _stopped(self, programs: list[Program], problems: list[str]) -> AsyncIterator[None]:
+    async def _stopped(
+        self, programs: list[Program], services: list[Service], result: Aftermath
+    ) -> AsyncIterator[None]:
+        """Afterwards it starts the services again, and notes in `result` how that went."""
+        found = (self._user_service_of(program) for program in programs if program.outcome == "restarted")
+        wanted = [*services, *found]
+        services = [each for each in self._services.all() if each in wanted]
         pids = {program.pid for program in programs if program.pid and program.outcome == "stopped"}
-        tags = {self._service_of(program) for program in programs if program.outcome == "restarted"}
-        services = {step: job for step, job in self._sandbox.services.items() if job.tag in tags}
-        if services:
-            async with self._sandbox.taking_turn():
-                members = await self._sandbox.instance.members() if self._sandbox.instance else []
-                await _end(pids | {member.host_pid for member in members if member.tag in tags})
-        elif pids:
-            await _end(pids)
+        await termination.end(list(filter(None, map(processes.birth_of, pids))))
+        await self._services.stop(services)
         try:
             yield
         finally:
-            for step, job in services.items():
-                async with self._sandbox.taking_turn():
-                    try:
-                        if self._sandbox.services.get(step) is job:
-                            await self._sandbox.start_service(job.recipe)
-                    except PgfsError as error:
-                        problems.append(f"Service {step} did not start again. {error.cause}")
+            await self._services.start_again(services, result)
 
     async def _ask_siblings(self, request: protocol.Request, answer: type[list[T]]) -> list[T]:
         def ask() -> list[T]:
@@ -241,16 +254,3 @@ def _may_signal(pid: int | None) -> bool:
             os.kill(pid, 0)
             return True
     return False
-
-
-async def _end(pids: set[int]) -> None:
-    """Sends SIGTERM first, so that each program can close its database, and SIGKILL after a grace period."""
-    births = [process.birth for pid in pids if (process := processes.find(pid))]
-    for numbers, seconds in (((signal.SIGTERM, signal.SIGCONT), _GRACE_SECONDS), ((signal.SIGKILL,), _KILL_SECONDS)):
-        for ticks, pid in births:
-            for number in numbers:
-                procfs.send_signal(pid, ticks, number)
-        with trio.move_on_after(seconds):
-            while any(map(procfs.has_threads, births)):
-                await trio.sleep(0.005)
-            return

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from functools import partial
 from typing import Self
 
+import trio
 from msgspec.structs import replace
 
 from pgfs.daemon.commit.committer import CommitPipeline
@@ -23,7 +24,7 @@ from pgfs.daemon.mount.writable_requests import WritableRequests
 from pgfs.daemon.sandbox.checkpoint_restore import CheckpointRestore
 from pgfs.daemon.sandbox.manager import Sandbox
 from pgfs.daemon.services.database_service import DatabaseService
-from pgfs.daemon.services.host_services import HostServices
+from pgfs.daemon.services.manager import Services
 from pgfs.daemon.space.gc_schedule import GcSchedule
 from pgfs.daemon.steps.step_service import StepService
 from pgfs.errors import PgfsError, UnavailableError
@@ -31,6 +32,8 @@ from pgfs.model.measurements import Measurements
 from pgfs.store.log import writers
 from pgfs.store.log.writers import Writer
 from pgfs.store.pg.database import Database
+
+_CLOSING_SECONDS = 5
 
 
 class WritableMount(BranchMount):
@@ -70,16 +73,16 @@ class WritableMount(BranchMount):
             core.past.commands.waiting,
         )  # fmt: skip
         checkpoints = self._checkpoints = CheckpointRestore(record, sandbox, live, queries)
-        services = self._services = HostServices(core)
+        services = self._services = Services(core, sandbox)
         self._databases = DatabaseService(core, services)
         programs = ProgramGuard(
-            record, state, core.files, live, sandbox, services, checkpoints, database,
+            record, state, core.files, live, services, checkpoints, database,
             lambda: self._lease_loop.seen.has_company,
         )  # fmt: skip
         self._databases.open_steps = steps.running.numbers
         self._requests = WritableRequests(
-            core, live, steps, sandbox, checkpoints, programs, purges, self._gc_schedule, self._update_siblings,
-            super().answer,
+            core, live, steps, sandbox, services, checkpoints, programs, purges, self._gc_schedule,
+            self._update_siblings, super().answer,
         )  # fmt: skip
 
     @classmethod
@@ -102,7 +105,8 @@ class WritableMount(BranchMount):
 
     @property
     def has_sandbox(self) -> bool:
-        return bool(self._sandbox.instance) or self._databases.keeps_mount
+        has_services = any(service.recipe for service in self._services.running())
+        return bool(self._sandbox.instance) or has_services or self._databases.keeps_mount
 
     def measure(self) -> Measurements:
         measured, progress = super().measure(), self._core.state.queue.progress
@@ -114,7 +118,7 @@ class WritableMount(BranchMount):
         if isinstance(request, protocol.DatabaseRequest):
             return await self._databases.answer(request)
         if isinstance(request, protocol.StopProcesses) and request.everything:
-            await self._databases.stop_servers()
+            self._databases.release_mount()
         return await self._requests.answer(request, client)
 
     def start(self) -> None:
@@ -126,25 +130,26 @@ class WritableMount(BranchMount):
         self._steps.start()
         background.start_soon(self._gc_schedule.run)
         self._sandbox.start()
-        self._services.start_watching()
+        self._services.host.start_watching()
         background.start_soon(self._databases.resume)
 
     @contextlib.asynccontextmanager
     async def between_changes(self) -> AsyncIterator[None]:
-        async with self._sandbox.taking_turn(), self._live.taking_turn():
+        async with self._services.changing(), self._sandbox.taking_turn(), self._live.taking_turn():
             yield
 
     @contextlib.asynccontextmanager
     async def unmounting(self) -> AsyncIterator[None]:
-        async with self._sandbox.taking_turn():
-            running = [process for process in await self._sandbox.processes() if process.pid]
-        if running:
-            raise PgfsError(
-                f"{self._core.record.path} is in use by its sandbox, where {running[0].command[:80]} is running.",
-                "end its processes with pgfs stop --all, or cut them off with pgfs unmount --force",
-            )
         async with self._services.changing():
-            await self._services.stop(lambda spec: spec.is_database)
+            async with self._sandbox.taking_turn():
+                running = [each for each in await self._services.processes() if each.pid and not each.is_server]
+            if running:
+                user = "its sandbox" if running[0].sandboxed else f"service {running[0].service}"
+                raise PgfsError(
+                    f"{self._core.record.path} is in use by {user}, where {running[0].command[:80]} is running.",
+                    "end its processes with pgfs stop --all, or cut them off with pgfs unmount --force",
+                )
+            await self._services.stop(self._services.running())
             try:
                 await self._live.drain()
             except UnavailableError as error:
@@ -152,8 +157,12 @@ class WritableMount(BranchMount):
             yield
 
     async def end_sandbox(self) -> None:
-        await self._sandbox.close_instance()
-        await self._databases.stop_servers()
+        try:
+            async with self._services.changing():
+                await self._services.stop([e for e in self._services.running() if e.data or not e.is_sandboxed])
+        finally:
+            with trio.move_on_after(_CLOSING_SECONDS, shield=True):
+                await self._sandbox.close_instance()
 
     async def write_back(self) -> None:
         async with self._live.taking_turn():
@@ -161,7 +170,8 @@ class WritableMount(BranchMount):
 
     async def _end_membership(self) -> None:
         await self._steps.reads.store_briefly()
-        self._services.kill_all()
+        self._databases.close()
+        await self._services.close()
         await self._commits.finish()
 
     def _reload_policy(self) -> None:

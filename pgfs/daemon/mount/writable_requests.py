@@ -15,6 +15,7 @@ from pgfs.daemon.live.tree_changes import LiveBranch
 from pgfs.daemon.mount.core import MountCore
 from pgfs.daemon.sandbox.checkpoint_restore import CheckpointRestore
 from pgfs.daemon.sandbox.manager import Sandbox
+from pgfs.daemon.services.manager import Services
 from pgfs.daemon.space.gc_schedule import GcSchedule
 from pgfs.daemon.steps.step_service import StepService
 from pgfs.errors import DamageError
@@ -30,6 +31,7 @@ class WritableRequests:
         live: LiveBranch,
         steps: StepService,
         sandbox: Sandbox,
+        services: Services,
         checkpoints: CheckpointRestore,
         programs: ProgramGuard,
         purges: PurgeInvalidation,
@@ -37,7 +39,7 @@ class WritableRequests:
         update_siblings: Callable[[], Awaitable[None]],
         answer_others: Answer,
     ) -> None:
-        self._core, self._live, self._steps = core, live, steps
+        self._core, self._live, self._steps, self._services = core, live, steps, services
         self._sandbox, self._checkpoints, self._programs = sandbox, checkpoints, programs
         self._purges, self._gc_schedule = purges, gc_schedule
         self._update_siblings, self._answer_others = update_siblings, answer_others
@@ -67,11 +69,14 @@ class WritableRequests:
                 return await self._sandbox.launch(request.recipe, client)
             case protocol.Attend():
                 return await self._sandbox.attend_again(request.ticket, client)
+            case protocol.LaunchService():
+                return await self._services.launch(request.recipe)
+            case protocol.FindServices():
+                return await self._programs.find_services(request)
             case protocol.ListProcesses():
-                return await self._sandbox.processes()
+                return await self._services.processes()
             case protocol.StopProcesses():
-                may_stop_others = self._core.state.guard.policy.allows(request.caller, "take-back-others")
-                return await self._sandbox.stop(request, only_own=not may_stop_others)
+                return await self._services.stop_for_good(request)
             case protocol.Resume():
                 return await self._checkpoints.resume(request)
             case protocol.Reload():
@@ -89,12 +94,13 @@ class WritableRequests:
 
     async def _lend(self, request: protocol.Borrow, client: Client) -> protocol.Returned:
         queue = self._core.state.queue
-        async with self._programs.cleared(request) as problems:
+        async with self._programs.cleared(request) as returned:
             before = queue.head
-            holders = await self._live.lend(client, self._core.background, self._purges if request.purges else None)
+            purges = self._purges if request.purges else None
+            returned.holders = await self._live.lend(client, self._core.background, purges)
             await self._checkpoints.follow_edit(before, queue.head, request.purges)
         await self._announce_change()
-        return protocol.Returned(holders, problems)
+        return returned
 
     async def _roll_back(self, request: protocol.RollBack) -> Rollback:
         core = self._core

@@ -79,7 +79,6 @@ class CheckpointRestore:
                         image = await self._prune(instance, order, report, image, result)
             if image:
                 await self._restore(image, result)
-            await self._restart_services(order, result)
         if result == Aftermath():
             return report
         gone = {process.host_pid for process in result.stopped}
@@ -176,13 +175,6 @@ class CheckpointRestore:
             restored = await process_dumps.restore(self._sandbox, program, directory, image.files.keys(), unpack)
             for field in ("restored", "problems", "notes"):
                 getattr(result, field).extend(getattr(restored, field))
-
-    async def _restart_services(self, order: RollbackRequest, result: Aftermath) -> None:
-        running = {process.service for process in await self._sandbox.processes() if process.pid}
-        for step, job in list(self._sandbox.services.items()):
-            if step not in running and not (order.only_own and job.recipe.caller.actor != order.caller.actor):
-                with _noting(result, f"Service {step} did not start again."):
-                    result.restarted.append(await self._sandbox.start_service(job.recipe))
 
     async def _has_layer_changed(self, old: int, new: int) -> bool:
         return await self._live.query(lambda: sandbox_layer.may_differ(self._database, self._workspace, old, new))

@@ -18,6 +18,7 @@ from pgfs.daemon.sandbox.saved_state import SavedInstance
 from pgfs.errors import CommandNotExecutableError, CommandNotFoundError, PgfsError
 from pgfs.model import paths
 from pgfs.model.sandboxes import CommandSpec, Place, Process
+from pgfs.processes import Birth
 
 
 class SandboxInstance:
@@ -105,8 +106,7 @@ class SandboxInstance:
         self._outputs.add(descriptor, self.log_of(job))
 
     def log_of(self, job: Job) -> Path:
-        self._outputs.directory.mkdir(exist_ok=True)
-        job.log = self._outputs.directory / f"{job.recipe.caller.step}.log"
+        job.log = self._outputs.log_of(job.recipe)
         return job.log
 
     async def is_empty(self) -> bool:
@@ -125,6 +125,11 @@ class SandboxInstance:
         return [
             each for each in await trio.to_thread.run_sync(process_table.of, self.keeper.pid) if each.pid not in leaders
         ]
+
+    def births_of(self, job: Job) -> list[Birth]:
+        """The job's processes at this very moment, parents first."""
+        found = process_table.of(self.keeper.pid) if self.keeper.is_open and self.jobs.get(job.tag) is job else []
+        return [(each.ticks, each.host_pid) for each in found if each.tag == job.tag and each.pid != job.leader]
 
     async def describe(self, found: Iterable[SandboxProcess]) -> list[Process]:
         known = [(self.jobs[member.tag], member) for member in found if member.tag in self.jobs]

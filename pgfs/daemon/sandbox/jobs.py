@@ -5,6 +5,7 @@ import os
 import shlex
 import stat
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 
 import trio
@@ -45,14 +46,20 @@ class Job:
 
     def describe(self, member: SandboxProcess | None) -> Process:
         """Call in a thread. Without `member`, it describes a service that has ended."""
-        recipe = self.recipe
-        words = processes.arguments(member.host_pid) if member else list(map(os.fsdecode, recipe.command))
-        return Process(
-            member and member.pid, member and member.host_pid, paths.storable(shlex.join(words)),
-            member and member.started_at, recipe.caller.actor, recipe.caller.step,
-            recipe.caller.step if recipe.is_service else None, not recipe.is_offline,
-            paths.storable(str(self.log)) if self.log else None,
-        )  # fmt: skip
+        return describe(self.recipe, self.log, member and (member.pid, member.host_pid, member.started_at))
+
+
+def describe(recipe: CommandSpec, log: Path | None, running: tuple[int, int, datetime] | None) -> Process:
+    """Call in a thread. `running` has a process's pid, its pid on the host, and its start."""
+    pid, host_pid, started_at = running or (None, None, None)
+    words = (processes.arguments(host_pid) if host_pid else []) or list(map(os.fsdecode, recipe.command))
+    title = words[0] if words[1:] and not any(words[1:]) else None  # as Redis sets one, padded with zeros
+    return Process(
+        pid, host_pid, paths.storable(title or shlex.join(words)), started_at,
+        recipe.caller.actor, recipe.caller.step, recipe.caller.step if recipe.is_service else None,
+        not recipe.is_offline, paths.storable(str(log)) if log else None,
+        recipe.is_sandboxed, tuple(map(paths.spelled, recipe.data)), recipe.ports,
+    )  # fmt: skip
 
 
 class OutputCopier:
@@ -66,6 +73,10 @@ class OutputCopier:
         for name, descriptor in self._holder.inherited.items():
             if name.startswith(_OUTPUT):
                 self._nursery.start_soon(self._copy, os.dup(descriptor), name)
+
+    def log_of(self, recipe: CommandSpec) -> Path:
+        self.directory.mkdir(exist_ok=True)
+        return self.directory / f"{recipe.caller.step}.log"
 
     def add(self, descriptor: int, log: Path) -> None:
         """Closes the descriptor when its output ends."""

@@ -62,13 +62,13 @@ class Sandbox:
         """The latest job of each service, by its step."""
         self._attended: dict[int, Job] = {}
         """The jobs whose clients still wait for the return code, by the ticket that each client was given."""
-        self._outputs = OutputCopier(holder, record.directory / "output", nursery)
+        self.outputs = OutputCopier(holder, record.directory / "output", nursery)
         self._saved: RecoveryTable[SavedSandbox] = state.recovery.table("sandbox", SavedSandbox)
         if saved := self._saved.get(0):
             self._restore(saved)
 
     def start(self) -> None:
-        self._outputs.resume()
+        self.outputs.resume()
         if INNER_SOCKET in self._holder.inherited:
             self._listen_inside()
         if not self.instance:
@@ -127,14 +127,12 @@ class Sandbox:
             self.instance = None
             self._save()
 
-    async def launch(self, recipe: CommandSpec, client: Client) -> Process | int:
+    async def launch(self, recipe: CommandSpec, client: Client) -> int:
         given = await client.descriptors()
         streams, masters = given[:3], given[3:]
         try:
             try:
                 async with self._turn:
-                    if recipe.is_service:
-                        return await self.start_service(recipe)
                     instance = await self.open_for(recipe)
                     await instance.forget_ended_jobs()
                     job = await instance.new_job(self._adapted(recipe))
@@ -207,17 +205,9 @@ class Sandbox:
         running = {process.service for process in found}
         return found + [job.describe(None) for step, job in self.services.items() if step not in running]
 
-    async def stop(self, request: protocol.StopProcesses, only_own: bool) -> list[Process]:
+    async def stop(self, chosen: list[Process]) -> list[Process]:
         """Stops processes with their descendants. A service that is stopped this way does not start again."""
         async with self.taking_turn():
-            known = await self.processes()
-            wanted = [("process", pid, [p for p in known if p.pid == pid]) for pid in request.pids]
-            wanted += [("service", step, [p for p in known if p.service == step]) for step in request.services]
-            for noun, number, _ in (each for each in wanted if not each[2]):
-                raise PgfsError(f"The sandbox has no {noun} {number}.", "pgfs ps")
-            chosen = known if request.everything else [process for _, _, found in wanted for process in found]
-            if only_own and (other := next((p for p in chosen if p.actor != request.caller.actor), None)):
-                raise RefusedError(f"{request.caller.actor} may not stop what {other.actor} started.", "ask a person")
             for process in chosen:
                 self.services.pop(process.service, None)
             if not (instance := self.instance):
@@ -251,7 +241,7 @@ class Sandbox:
         return await relay(request, client, Confinement(self._record.key, instance.places, request.directory, caller))
 
     def _new_instance(self, keeper: KeeperClient) -> SandboxInstance:
-        return SandboxInstance(keeper, self._attribution, self._outputs, self._nursery, self._save, self._waiting)
+        return SandboxInstance(keeper, self._attribution, self.outputs, self._nursery, self._save, self._waiting)
 
     def _save(self) -> None:
         instance = self.instance if self.instance and self.instance.keeper.pid else None

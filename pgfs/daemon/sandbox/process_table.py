@@ -9,7 +9,6 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from pgfs import processes
-from pgfs.daemon.live import procfs
 
 _PATIENCE_SECONDS, _PARENTS_SECONDS, _AGAIN_SECONDS = 3, 0.05, 0.5
 
@@ -26,19 +25,23 @@ class SandboxProcess(NamedTuple):
 
     @property
     def started_at(self) -> datetime:
-        """Up to a clock tick early."""
-        age = time.clock_gettime(time.CLOCK_BOOTTIME) - self.ticks / processes.TICKS_PER_SECOND
-        return datetime.fromtimestamp(time.time() - age, UTC)
+        return started_at(self.ticks)
 
     def signal(self, number: int) -> None:
-        procfs.send_signal(self.host_pid, self.ticks, number)
+        processes.send_signal((self.ticks, self.host_pid), number)
+
+
+def started_at(ticks: int) -> datetime:
+    """Up to a clock tick early."""
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / processes.TICKS_PER_SECOND
+    return datetime.fromtimestamp(time.time() - age, UTC)
 
 
 def of(keeper: int) -> list[SandboxProcess]:
     """The keeper's living descendants, parents first."""
     found, waiting = [], [keeper]
     for parent in waiting:  # it grows as it is read
-        for pid in _children(parent):
+        for pid in processes.children(parent):
             if member := _member(pid, parent):
                 found += [member] * (member.state != b"Z" or _threads(pid) > 1)
                 waiting.append(pid)
@@ -133,13 +136,6 @@ def listening_ports(pid: int | str) -> dict[str, int]:
             rows = (line.split() for line in file)
             found |= {f"socket:[{row[9]}]": int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == state}
     return found
-
-
-def _children(pid: int) -> list[int]:
-    with contextlib.suppress(OSError):
-        threads = os.listdir(f"/proc/{pid}/task")
-        return [int(child) for tid in threads for child in (processes.read(pid, f"task/{tid}/children") or b"").split()]
-    return []
 
 
 def _threads(pid: int) -> int:

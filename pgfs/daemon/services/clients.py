@@ -11,6 +11,7 @@ from pgfs.daemon.control import protocol
 from pgfs.daemon.control.client import Daemon
 from pgfs.daemon.registry import Record
 from pgfs.errors import RefusedError
+from pgfs.model.sandboxes import CONFINED
 
 _DIAGNOSTICS, _BY_FAMILY, _REQUEST = 4, 20, 1  # NETLINK_SOCK_DIAG, SOCK_DIAG_BY_FAMILY, NLM_F_REQUEST
 _UID_AND_INODE, _UID_AT = struct.Struct("=II"), 16 + 64  # in a netlink header and an inet_diag_msg
@@ -28,6 +29,24 @@ def pid_of(connection: socket.socket) -> int:
     if not pid:
         raise RefusedError("pgfs cannot see which process is connecting.", "connect from where the branch is mounted")
     return int(pid)
+
+
+def is_sandboxed(pid: int) -> bool:
+    """Whether a TCP client may be in a sandbox. Any other PID namespace counts, since nothing can leave one.
+
+    A sandbox can also hand its socket to a daemon, or to a pgfs command that runs outside on its behalf.
+    """
+    with suppress(OSError):
+        if os.readlink(f"/proc/{pid}/ns/pid") == os.readlink("/proc/self/ns/pid"):
+            is_relayed = CONFINED in (processes.environment(pid) or ())
+            words = processes.arguments(pid)
+            return is_relayed or not words or "pgfs.daemon.mount_process" in words
+    return True
+
+
+def sees(pid: int, record: Record) -> bool:
+    """Whether that mount is among those of the process. A sandbox has only its own branch's."""
+    return any(mounted.key == record.key for mounted in mount_table.table(pid))
 
 
 def fork_of(pid: int, record: Record) -> Daemon | None:

@@ -1,35 +1,38 @@
-"""Serves a branch's development databases: keeps their proxy listening, and tells the mount whose client is whose."""
+"""Serves a branch's development databases: keeps their proxies listening, and tells the mount whose client is whose."""
 
 import contextlib
-import errno
 import logging
 import os
 import socket
-import zlib
 from collections.abc import Callable, Iterator
 
 import trio
 
-from pgfs.daemon import subprocesses
+from pgfs.daemon import registry, subprocesses
 from pgfs.daemon.control import protocol
 from pgfs.daemon.mount.core import MountCore
-from pgfs.daemon.services.endpoints import EXACT_PORT, PORT, Endpoints
-from pgfs.daemon.services.host_services import HostServices
+from pgfs.daemon.sandbox import mount_plan
+from pgfs.daemon.services.endpoints import EXACT_PORT, PORT, PROXY, SANDBOX_PROXY, TCP, TCP_PROXY, Endpoints
+from pgfs.daemon.services.manager import Services
 from pgfs.errors import PgfsError
 from pgfs.history import branches
+from pgfs.model import names
 from pgfs.model.services import ServiceSpec
 from pgfs.store.locks import try_lock
 
 log = logging.getLogger(__name__)
 
-_PROXY, _TCP_PROXY = "db-proxy", "db-proxy-tcp"
-_PORTS = range(20_000, 32_768)  # below those that Linux gives to outgoing connections
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 1
 
 
 class DatabaseService:
-    def __init__(self, core: MountCore, services: HostServices) -> None:
-        self._core, self._services = core, services
+    def __init__(self, core: MountCore, services: Services) -> None:
+        self._core, self._services, self._host = core, services, services.host
         self._endpoints, self._turn = Endpoints(core.record.branch), trio.Lock()
+        self._wanted: set[str] = set()
+        self._descriptors: dict[str, list[int]] = {}
+        """Each proxy's lock and sockets. They stay open here, so that clients wait while a proxy starts."""
+        self._is_closed = False
         self._kept = core.record.directory / "services" / "kept"
         self.open_steps: Callable[[], list[int]] = list
         if not core.is_takeover:
@@ -40,22 +43,32 @@ class DatabaseService:
         """Whether someone was given a URL to use after their command, so that a private mount must stay."""
         return self._kept.exists()
 
+    def release_mount(self) -> None:
+        self._kept.unlink(missing_ok=True)
+
     async def resume(self) -> None:
         """Listens again wherever this branch has listened before."""
-        if self._endpoints.directory.exists():
+        if self._endpoints.lock(PROXY).exists():
+            tcp, sandbox = self._endpoints.kept_port(TCP) is not None, SANDBOX_PROXY in self._host.known
             try:
-                await self.listen(protocol.OpenDatabases(tcp=self._endpoints.tcp_port() is not None))
+                await self.listen(protocol.OpenDatabases(tcp, sandbox=sandbox))
             except PgfsError as error:
                 log.warning("%s", error.cause)
+
+    def close(self) -> None:
+        self._is_closed = True
+        while self._descriptors:
+            for descriptor in self._descriptors.popitem()[1]:
+                os.close(descriptor)
 
     async def answer(self, request: protocol.DatabaseRequest) -> object:
         match request:
             case protocol.OpenDatabases():
                 await self.listen(request)
             case protocol.StartService():
-                return await self._services.start(request.spec)
+                return await self._services.start_server(request.spec)
             case protocol.ListServices():
-                return list(self._services.running)
+                return list(filter(self._host.is_running, self._host.known))
             case protocol.AdoptBackend():
                 state, steps = self._core.state, self.open_steps()
                 state.reads.note(
@@ -69,56 +82,83 @@ class DatabaseService:
                 )
         return None
 
-    async def stop_servers(self) -> None:
-        """The next connection starts them again, if the mount lasts."""
-        async with self._services.changing():
-            await self._services.stop(lambda spec: spec.is_database)
-            self._kept.unlink(missing_ok=True)
-
     async def listen(self, request: protocol.OpenDatabases) -> None:
-        async with self._turn:
+        for name in [PROXY, *[SANDBOX_PROXY] * request.sandbox, *[TCP_PROXY] * request.tcp]:
             try:
-                self._endpoints.create()
-                await self._start(_PROXY, self._unix_sockets())
-                if request.tcp:
-                    await self._start(_TCP_PROXY, self._tcp_socket())
-                if request.keeps_mount:
-                    self._kept.parent.mkdir(mode=0o700, exist_ok=True)
-                    self._kept.touch()
+                await self._start(name)
+            finally:
+                if name not in self._wanted:
+                    self._wanted.add(name)
+                    self._core.background.start_soon(self._keep_listening, name)
+        if request.keeps_mount:
+            self._kept.parent.mkdir(mode=0o700, exist_ok=True)
+            self._kept.touch()
+
+    async def _keep_listening(self, name: str) -> None:
+        """Replaces a proxy that was killed, or that another mount of the branch has taken along."""
+        pause = _FIRST_PAUSE
+        while not self._is_closed:
+            if proxy := self._host.known.get(name):
+                await self._host.ended(proxy)
+            await trio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+            with contextlib.suppress(PgfsError):  # `db url` reports it
+                await self._start(name)
+
+    async def _start(self, name: str) -> None:
+        async with self._turn:
+            if self._is_closed or self._host.is_running(name):
+                return
+            try:
+                if not (descriptors := self._descriptors.get(name) or self._bind(name)):
+                    return
             except OSError as error:
                 raise PgfsError(f"Cannot listen for the database's clients: {error}.", "pgfs doctor") from None
+            self._descriptors[name] = descriptors
+            arguments = self._core.record.key, name, *map(str, descriptors[1:])
+            command = subprocesses.command("pgfs.jobs.database_proxy", *arguments)
+            spec = ServiceSpec(name, list(map(os.fsencode, command)), subprocesses.environment())
+            await self._host.start(spec, descriptors)
 
-    async def _start(self, name: str, listeners: Iterator[socket.socket]) -> None:
-        """The sockets are bound here, so that a client can connect before the proxy has started."""
-        if (lock := try_lock(self._endpoints.directory / f"{name}.lock")) is None:
-            return  # it runs already, perhaps for another mount of the branch
+    def _bind(self, name: str) -> list[int] | None:
+        """None if another mount of the branch listens there."""
+        self._endpoints.create()
+        record = self._core.record
+        path = record.directory / f"{name}.lock" if name == SANDBOX_PROXY else self._endpoints.lock(name)
+        if (lock := try_lock(path)) is None:
+            return None
         with contextlib.ExitStack() as held:
             held.callback(os.close, lock)
-            descriptors = [held.enter_context(listener).fileno() for listener in listeners]
-            command = subprocesses.command("pgfs.jobs.database_proxy", self._core.record.key, *map(str, descriptors))
-            spec = ServiceSpec(name, list(map(os.fsencode, command)), subprocesses.environment())
-            await self._services.start(spec, [lock, *descriptors])
+            os.pwrite(lock, record.key.encode(), 0)
+            sockets = {PROXY: self._unix_sockets, TCP_PROXY: self._tcp_socket, SANDBOX_PROXY: self._sandbox_socket}
+            listeners = [held.enter_context(listener) for listener in sockets[name]()]
+            return [os.dup(lock), *(listener.detach() for listener in listeners)]
 
     def _unix_sockets(self) -> Iterator[socket.socket]:
         for path in map(self._endpoints.socket, (PORT, EXACT_PORT)):
             path.unlink(missing_ok=True)
             yield socket.create_server(str(path), family=socket.AF_UNIX)
 
+    def _sandbox_socket(self) -> Iterator[socket.socket]:
+        """The sandbox sees it at the place of the usual socket, and also at that of the main branch's."""
+        branch, inside = self._core.record.branch, mount_plan.inside_directory(self._core.record) / "db"
+        (own := inside / self._endpoints.directory.name).mkdir(parents=True, exist_ok=True)
+        for other in (each.branch for each in registry.records()):
+            if (other.workspace_key, other.name) == (branch.workspace_key, names.MAIN):
+                with contextlib.suppress(FileExistsError):
+                    (inside / Endpoints(other).directory.name).symlink_to(own.name)
+        (path := own / self._endpoints.socket().name).unlink(missing_ok=True)
+        directory = os.open(own, os.O_PATH)  # its own path may be too long for a socket's address
+        try:
+            yield socket.create_server(f"/proc/self/fd/{directory}/{path.name}", family=socket.AF_UNIX)
+        finally:
+            os.close(directory)
+
     def _tcp_socket(self) -> Iterator[socket.socket]:
-        kept, first = self._endpoints.tcp_port(), zlib.crc32(bytes(self._endpoints.directory))
-        taken = {file.read_text().strip() for file in self._endpoints.directory.parent.glob("*/tcp.port")}
-        free = (port for n in range(100) if str(port := _PORTS[(first + n) % len(_PORTS)]) not in taken)
-        for port in [kept] if kept else free:
-            try:
-                listener = socket.create_server(("127.0.0.1", port))
-            except OSError as error:
-                if error.errno != errno.EADDRINUSE:
-                    raise
-            else:
-                self._endpoints.keep_tcp_port(port)
-                yield listener
-                return
-        raise PgfsError(
-            f"Another program listens on port {kept or 'after port'}, which the database's URL names.",
-            f"end that program, or remove {self._endpoints.directory / 'tcp.port'} to get a new URL",
-        )
+        try:
+            yield socket.create_server(("127.0.0.1", port := self._endpoints.port(TCP)))
+        except OSError as error:
+            raise PgfsError(
+                f"Cannot listen on port {port}, which the database's URL names: {os.strerror(error.errno or 0)}.",
+                f"end the program that has it, or remove {self._endpoints.port_file(TCP)} to get a new URL",
+            ) from None

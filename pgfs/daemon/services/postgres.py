@@ -13,9 +13,10 @@ from pathlib import Path
 import msgspec
 
 from pgfs import processes
+from pgfs.daemon import registry
 from pgfs.daemon.control import protocol
 from pgfs.daemon.control.client import Daemon
-from pgfs.daemon.services.endpoints import PORT, Endpoints
+from pgfs.daemon.services.endpoints import PORT, PROXY, Endpoints
 from pgfs.errors import PgfsError, UnavailableError
 from pgfs.model import databases
 from pgfs.model.databases import ADMINISTRATOR, DATA, DEFINITION, Definition
@@ -42,6 +43,16 @@ dynamic_shared_memory_type = sysv
 """
 # The pid file may be that of the server from which the tree was forked. The lock is what keeps out a second server.
 _LAUNCH = 'exec 9>"$1" && flock -w 5 9 && rm -f "$2/postmaster.pid" && shift 2 && exec "$@"'
+_CONFINE = """do $$ begin
+    perform pg_advisory_xact_lock(0);
+    if (select rolsuper or rolcreaterole or rolreplication from pg_roles where rolname = '{name}') then
+        alter role "{name}" nosuperuser nocreaterole noreplication createdb bypassrls;
+    end if;
+    if exists (select from pg_roles where pg_has_role('{name}', oid, 'member')
+               and (rolsuper or rolcreaterole or rolreplication or rolname ~ '^pg_.*_server_')) then
+        raise 'a sandbox may not use {name}, which is a member of a privileged role';
+    end if;
+end $$"""
 
 
 def defined_in(top: Path) -> dict[str, Definition]:
@@ -82,6 +93,13 @@ def service_name(name: str) -> str:
     return f"db.{name}"
 
 
+def serving(daemon: Daemon) -> Daemon:
+    """Of this machine's mounts of a branch, the one that has the proxy also runs the servers."""
+    key = Endpoints(daemon.record.branch).lock(PROXY).read_text()
+    record = registry.read(key) if key and key != daemon.record.key else None
+    return (record and record.branch.key == daemon.record.branch.key and Daemon.reach(record)) or daemon
+
+
 def start(daemon: Daemon, name: str, definition: Definition) -> Path:
     """Starts the server unless it runs, and waits until it is ready. Returns the directory of its socket."""
     host, deadline = Endpoints(daemon.record.branch).server_host(name), time.monotonic() + _START_SECONDS
@@ -91,6 +109,7 @@ def start(daemon: Daemon, name: str, definition: Definition) -> Path:
     command: list[str | Path] = ["sh", "-c", _LAUNCH, "sh", host / "server.lock", data]
     command += unprivileged([programs(definition.postgresql)[0] / "postgres", "-D", data, "-k", host, "-p", str(PORT)])
     command += ["-c", "listen_addresses=", "-c", "restart_after_crash=off"]
+    command += ["-c", "min_dynamic_shared_memory=32MB"]  # or each worker's segments would outlast a killed server
     spec = ServiceSpec(
         service_name(name), list(map(os.fsencode, command)), environment(), [place.encode()], signal.SIGINT, True
     )
@@ -119,13 +138,32 @@ def execute(host: Path, statement: str) -> None:
                 raise PgfsError(f"The database refused a statement: {message.decode(errors='replace')}.", "try again")
 
 
+def confine(host: Path, name: str) -> None:
+    """Takes from a database's role all that reaches beyond the server, such as its files and programs.
+
+    That is for good: a sandboxed client could leave a trigger for a superuser's later session to run.
+    """
+    execute(host, _CONFINE.format(name=name))
+
+
+def require_usable(definition: Definition) -> None:
+    """Raises if this machine cannot start such a database."""
+    directory = programs(definition.postgresql)[0]
+    command = ["sh", "-c", 'flock -V && exec "$@"', "sh", *unprivileged([directory / "postgres", "--version"])]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment(), cwd="/")
+    if done.returncode:
+        hint = "install util-linux; root also needs user namespaces: sysctl user.max_user_namespaces=10000"
+        raise PgfsError(f"A database's server cannot start: {done.stderr.strip()}.", hint)
+
+
 def _is_ready(data: Path, host: Path, birth: Birth) -> bool:
     """Line 8 of the pid file says so."""
     try:
         lines = (data / "postmaster.pid").read_text().splitlines()
     except OSError:
         return False
-    return lines[:1] == [str(birth[1])] and [line.strip() for line in lines[7:8]] == ["ready"] and host.is_dir()
+    own = [str(pid) for pid in processes.children(birth[1])]
+    return [line.strip() for line in lines[7:8]] == ["ready"] and lines[0] in own and host.is_dir()
 
 
 def unprivileged(command: Sequence[str | Path]) -> list[str | Path]:

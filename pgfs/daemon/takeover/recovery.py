@@ -111,7 +111,7 @@ async def end_notifier(birth: Birth, notifier: Notifier, task_status: trio.TaskS
         if processes.is_alive(birth):
             notifier.on_pid(birth[1])
         task_status.started()
-        procfs.send_signal(birth[1], birth[0], signal.SIGKILL)
+        processes.send_signal(birth, signal.SIGKILL)
         while procfs.has_threads(birth):  # it is not this process's child
             await trio.sleep(0.01)
         notifier.on_pid(None)

@@ -5,13 +5,11 @@ whatever PGFS_HOME is. It also works for root's server, which runs under an acco
 """
 
 import contextlib
-import hashlib
 import os
 import pwd
 import shutil
 import signal
 import socket
-import stat
 import subprocess
 import sys
 import time
@@ -29,6 +27,7 @@ from pgfs.store.private_server import binaries, wal
 from pgfs.store.private_server.disk_space import HomeDisk
 from pgfs.store.private_server.upgrade_directory import UpgradeDirectory
 from pgfs.util.malloc import KEEP_FREED_MEMORY
+from pgfs.util.socket_paths import linked_directory
 
 _NAME = "pgfs"  # of the role and of the database
 _LONGEST_SOCKET_PATH = 107
@@ -230,15 +229,7 @@ class PrivateServer:
         spelled = os.fsencode(real / wal.SOCKET)
         if len(spelled) <= _LONGEST_SOCKET_PATH and spelled.isascii() and b"," not in spelled:
             return real
-        links = Path(f"/tmp/pgfs-{os.geteuid()}")
-        links.mkdir(mode=0o700, exist_ok=True)
-        found = links.lstat()
-        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o077:
-            raise PgfsError(f"{links} is not a directory that only you can use.", "remove it, or shorten PGFS_HOME")
-        link = links / hashlib.sha256(spelled).hexdigest()[:16]
-        with contextlib.suppress(FileExistsError):
-            link.symlink_to(real)
-        return link
+        return linked_directory(real / wal.SOCKET)
 
     def _pid_file(self) -> list[str]:
         try:
