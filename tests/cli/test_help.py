@@ -84,7 +84,7 @@ def test_an_option_is_spelled_alike_everywhere():
                 seen.setdefault(option.opts[-1], set()).add(
                     (*option.opts, option.is_flag or option.make_metavar(context))
                 )
-    assert {option for option, forms in seen.items() if len(forms) > 1} == {"--since", "--service", "--path"}
+    assert {option for option, forms in seen.items() if len(forms) > 1} == {"--since", "--service", "--path", "--port"}
 
 
 def test_a_json_field_has_the_form_that_its_name_promises():

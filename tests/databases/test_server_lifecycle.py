@@ -133,8 +133,10 @@ def test_an_odd_home_an_outage_and_a_reboot(machines, stopped_home):
     assert [each["ok"] for each in machine.json("doctor", status=None) if each["name"] == "db"] == [True]
 
     machine.run("server", "stop", "--force")
-    shop.sql("insert into item values ('pear')")
+    client = subprocess.Popen([*psql("insert into item values ('pear')"), shop.url])
+    wait_until(lambda: client.poll() is not None or machine.json("-C", mount.path, "status")["problem"])
     machine.run("server", "start")
+    assert client.wait(60) == 0
     mount.run("fork", "try")
     machine.run("-w", f"{mount.workspace}/try", "db", "url", "shop")
     machine.run("unmount", "--all")

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pgfs.api import discovery
-from pgfs.api.mounts.unmounting import unmount_record
 from pgfs.daemon import mount_table, registry
 from pgfs.daemon.control import protocol
 from pgfs.daemon.control.client import Daemon
@@ -40,6 +39,8 @@ def _is_in_use(record: Record, despite_databases: bool) -> bool:
 
 
 def _remove(record: Record) -> None:
+    from pgfs.api.mounts.unmounting import unmount_record
+
     discovery.require_outside_run("unmount")
     if mount_table.at(record.path) or Daemon.reach(record):
         unmount_record(record, force=True, dsn=None)

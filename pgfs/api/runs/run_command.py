@@ -39,7 +39,7 @@ def run(
     actor: str | None = None,
     rollback_on_failure: bool = False,
     inverse: str | None = None,
-    sandbox: bool | None = None,
+    sandbox: bool = False,
     network: bool = True,
     service: bool = False,
     environment: Mapping[str, str] | None = None,
@@ -57,6 +57,7 @@ def run(
     timeout: float | None = None,
     data: PathLike | Sequence[PathLike] = (),
     ports: Sequence[str] = (),
+    no_sandbox: bool = False,
 ) -> Run:
     """Runs a command as one step, in `cwd` or the directory where the workspace was opened, and waits for it.
 
@@ -70,10 +71,10 @@ def run(
     names the credential stores, such as "ssh", that the sandbox must not hide.
 
     For a `service`, this call returns once it has started, and a rollback starts it again. It runs in the sandbox,
-    unless `sandbox` is False. It is stopped while its `data` directories are changed. Each variable in `ports` gets a
+    unless `no_sandbox` is set. It is stopped while its `data` directories are changed. Each variable in `ports` gets a
     TCP port that is this branch's own.
     """
-    options = sandbox_options(sandbox, network, service, rollback_on_failure, credentials)
+    options = sandbox_options(sandbox, no_sandbox, network, service, rollback_on_failure, credentials)
     directories, variables = data_directories(workspace, data, service), port_variables(ports)
     streams = _streams(stdin, stdout, stderr, input, capture_output)
     if service and (subprocess.PIPE in streams or timeout is not None):
@@ -177,12 +178,14 @@ def caller_for(
 
 
 def sandbox_options(
-    sandbox: bool | None, network: bool, service: bool, rollback_on_failure: bool, credentials: Sequence[str]
+    sandbox: bool, no_sandbox: bool, network: bool, service: bool, rollback_on_failure: bool, credentials: Sequence[str]
 ) -> SandboxOptions | None:
     """Checks the options that concern the sandbox. None for a run without one."""
     names = (credentials,) if isinstance(credentials, str) else tuple(credentials)
     require_known(names)
-    sandbox = service if sandbox is None else sandbox
+    if sandbox and no_sandbox:
+        raise UsageError("--sandbox and --no-sandbox contradict each other.", "leave one out")
+    sandbox = sandbox or (service and not no_sandbox)
     if names and not sandbox:
         raise UsageError("Only a sandbox hides credentials.", "add --sandbox")
     if not (network or sandbox):

@@ -49,15 +49,15 @@ def _own(error: PgfsError) -> PgfsError:
 @click.option("--rollback-on-failure", is_flag=True, help="If CMD fails, revert its changes. Other changes stay.")
 @click.option("--inverse", metavar="CMD", help="A shell command that undoes what CMD does outside the tree.")
 @click.option(
-    "--sandbox/--no-sandbox",
-    default=None,
-    help="Run CMD in a sandbox, which also stores in the branch what CMD writes outside the tree. "
-    "It is the default only for a service.",
+    "--sandbox",
+    is_flag=True,
+    help="Run CMD in a sandbox, which also stores in the branch what CMD writes outside the tree.",
 )
 @click.option(
     "--no-network", is_flag=True, help="Give the sandboxed CMD no network, except its own loopback interface."
 )
-@click.option("--service", is_flag=True, help="Leave CMD running, and start it again after a rollback.")
+@click.option("--service", is_flag=True, help="Leave CMD running in the sandbox, and start it again after a rollback.")
+@click.option("--no-sandbox", is_flag=True, help="Run the service outside the sandbox.")
 @click.option(
     "--data",
     type=values.PATH,
@@ -85,9 +85,10 @@ def run(
     actor: str | None,
     rollback_on_failure: bool,
     inverse: str | None,
-    sandbox: bool | None,
+    sandbox: bool,
     no_network: bool,
     service: bool,
+    no_sandbox: bool,
     data: tuple[str, ...],
     ports: tuple[str, ...],
     credentials: tuple[str, ...],
@@ -116,7 +117,9 @@ def run(
     plain_run.restore_locale()
     exit_on_signals()
     workspace = open_workspace()
-    sandboxing = run_command.sandbox_options(sandbox, not no_network, service, rollback_on_failure, credentials)
+    sandboxing = run_command.sandbox_options(
+        sandbox, no_sandbox, not no_network, service, rollback_on_failure, credentials
+    )
     directories, variables = run_command.data_directories(workspace, data, service), run_command.port_variables(ports)
     caller = run_command.caller_for(workspace, actor, inverse, sandboxing)
     with run_namespace.run_context(workspace, branch, None, sandboxing) as stage:
