@@ -17,7 +17,7 @@ COMMANDS = frozenset({
     "completion", "db",
 })  # fmt: skip
 """The commands that a sandbox may run. None touches a host file or runs a host program, except by _OPTIONS."""
-_OPTIONS = frozenset({"--attach", "--processes", "--mount", "--driver", "--inverse"})
+_OPTIONS = frozenset({"--attach", "--processes", "--mount", "--driver", "--inverse", "--from"})
 _DB_COMMANDS = frozenset({"create", "url", "list", "remove"})
 """The others run SQL as a superuser, or reach a database outside the branch."""
 
@@ -41,9 +41,11 @@ def confined(name: str, command: "click.Command") -> "click.Command":
 
     if name not in COMMANDS:
         return refusing(name)
+    options = list(command.params)
     if name == "db" and isinstance(command, click.Group):
+        options += [option for each in command.commands.values() for option in each.params]
         command.commands.update({each: refusing(f"db {each}") for each in command.commands.keys() - _DB_COMMANDS})
-    for option in command.params:
+    for option in options:
         if _OPTIONS.intersection(option.opts):
             option.callback = lambda _, given, value: _refuse(given.opts[-1]) if value else value
     return command

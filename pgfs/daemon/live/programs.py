@@ -135,16 +135,18 @@ class ProgramGuard:
                 # Programs write as they exit, so the tree is no longer the one that was previewed.
                 seen = previews.reviewed(order.expect)
                 expect = seen.waiving(written_on_exit(ending, await self.open_files())).expect if seen else None
-                async with self._stopped(must.programs, must.services, result):
+                async with self._stopped(must.programs, must.services, result) as starting:
                     with mentioning(must.programs):
                         report = await attempt(replace(order, expect=expect), programs, False)
+                    starting += restarted
                 report = replace(report, programs=[program for program in ending if program.reason != "service"])
-                restarted = [each for each in restarted if each.step not in {other.step for other in must.services}]
-            result = replace(report.processes or Aftermath(), restarted=result.restarted, problems=[
-                *(report.processes.problems if report.processes else ()), *result.problems,
-            ])  # fmt: skip
-            await self._services.start_again(restarted, result)
-        return report if result == Aftermath() else replace(report, processes=result)
+            else:
+                await self._services.start_again(restarted, result)
+        if result == Aftermath():
+            return report
+        earlier = report.processes or Aftermath()
+        both = replace(earlier, restarted=result.restarted, problems=earlier.problems + result.problems)
+        return replace(report, processes=both)
 
     @contextlib.asynccontextmanager
     async def cleared(self, request: protocol.Borrow) -> AsyncIterator[protocol.Returned]:
@@ -228,8 +230,8 @@ class ProgramGuard:
     @contextlib.asynccontextmanager
     async def _stopped(
         self, programs: list[Program], services: list[Service], result: Aftermath
-    ) -> AsyncIterator[None]:
-        """Afterwards it starts the services again, and notes in `result` how that went."""
+    ) -> AsyncIterator[list[Service]]:
+        """Yields the services that it starts again afterwards. It notes in `result` how that went."""
         found = (self._user_service_of(program) for program in programs if program.outcome == "restarted")
         wanted = [*services, *found]
         services = [each for each in self._services.all() if each in wanted]
@@ -237,7 +239,7 @@ class ProgramGuard:
         await termination.end(list(filter(None, map(processes.birth_of, pids))))
         await self._services.stop(services)
         try:
-            yield
+            yield services
         finally:
             await self._services.start_again(services, result)
 
