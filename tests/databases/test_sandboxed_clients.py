@@ -33,9 +33,8 @@ def test_a_sandbox_migrates_its_own_database_and_is_no_superuser(shop, mount, ma
     assert "only its own branch" in inside("select 1", fork_tcp, status=2)
     mount.run("delete", "branch", "try", "--yes")
 
-    script = f"pgfs db list; pgfs db url shop; pgfs -w {mount.workspace} db sql shop 'select 1' 2>&1 || true"
-    said = mount.run("run", "--sandbox", "--", "sh", "-ec", script).stdout
-    assert "DATABASE_URL" in said and shop.url in said
+    said = mount.run("run", "--sandbox", "--", "sh", "-ec", "pgfs db list; pgfs db url shop").stdout
+    assert {"DATABASE_URL", shop.url} <= set(said.split())
 
     shop.sql("grant pg_read_server_files to shop", shop.url.replace("//shop@", "//postgres@"))
     assert "member of a privileged role" in inside("select 1", shop.url, status=2)

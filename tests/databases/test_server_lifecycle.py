@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pgfs import processes
 from tests.support.development import Shop, psql
-from tests.support.harness import children, is_running, serving, wait_until
+from tests.support.harness import is_running, serving, wait_until
 
 SOUND = "create extension if not exists amcheck; select bt_index_check('item_pkey', true)"
 
@@ -43,7 +43,8 @@ def test_whatever_is_killed_comes_back_and_leaves_nothing(shop, mount, machine):
     assert shop.items() == "apple"
 
     client, backend = _sleeper(shop)
-    assert _segments(server := _server(mount))
+    server = _server(mount)
+    assert _segments(server)
     os.kill(backend, signal.SIGSTOP)  # as one that is too busy to notice
     os.kill(server, signal.SIGKILL)
     client.communicate(timeout=60)
@@ -98,29 +99,6 @@ def test_mounts_of_one_branch_never_run_two_servers(shop, mount, machine, machin
     shop.sql(SOUND)
     assert shop.items() == "apple"
     elsewhere.unmount()
-
-
-def test_what_a_mount_wrote_without_its_lease_goes_to_the_rescue_branch(shop, mount, machine, machines):
-    dsn = machine.dsn or machine.run("server", "dsn").stdout.strip()
-    elsewhere = machines(dsn=dsn).mount("elsewhere", "-w", mount.workspace)
-    server = _server(mount)
-    loop = "do $$ begin loop insert into item values (gen_random_uuid()); commit; end loop; end $$"
-    client = subprocess.Popen([*psql(loop), shop.url], stderr=subprocess.DEVNULL)
-    wait_until(lambda: int(shop.sql("select count(*) from item")) > 10)
-    frozen = [mount.pid, *children(mount.pid)]
-    try:
-        for pid in frozen:
-            os.kill(pid, signal.SIGSTOP)
-        Shop(elsewhere).sql("delete from item; insert into item values ('pear')")
-    finally:
-        for pid in frozen:
-            os.kill(pid, signal.SIGCONT)
-    client.wait(60)
-    wait_until(lambda: not is_running(server))
-    elsewhere.unmount()
-    shop.sql(SOUND)
-    assert shop.items() == "pear"
-    print(mount.json("status")["rescue_branches"])
 
 
 def test_a_private_mount_gives_way(shop, mount, machine):

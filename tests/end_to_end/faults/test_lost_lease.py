@@ -3,12 +3,14 @@
 import errno
 import os
 import signal
+import subprocess
 
 import pytest
 
 from tests.support import crashes
+from tests.support.development import Shop, psql
 from tests.support.fleets import contents
-from tests.support.harness import wait_until
+from tests.support.harness import is_running, wait_until
 from tests.support.outcomes import backlog, errno_of
 from tests.support.trees import fsync
 
@@ -166,3 +168,25 @@ def test_a_mount_says_when_the_database_has_lost_history(mount_remotely, network
     assert errno_of(fsync, mount / "b") == errno.EIO
     assert [(mount / name).read_text() for name in "bc"] == ["lost\n", "queued\n"]
     assert own_machine.json("-w", "work", "status")["rescue_branches"] == []
+
+
+def test_a_development_database_follows_the_branch_and_not_the_rescue(mount_remotely, network, own_machine):
+    mount = mount_remotely()
+    mount.run("db", "create", "shop")
+    shop = Shop(mount)
+    shop.sql("create table item (name text primary key); insert into item values ('apple'); checkpoint")
+    shop.sql("insert into item values ('banana')")
+    (server,) = mount.json("ps")
+    mount.sh("sync .pgfs")
+    network.refusing = True
+    network.cut()
+    own_machine.psql("delete from pgfs_data.member")
+    late = subprocess.Popen([*psql("insert into item values ('late')"), shop.url], stderr=subprocess.DEVNULL)
+    wait_until(lambda: backlog(mount)["operations"])
+    other = own_machine.mount("other", "-w", "work")
+    Shop(other).sql("insert into item values ('pear')")
+    other.unmount()
+    network.heal()
+    assert late.wait(60) != 0
+    wait_until(lambda: not is_running(server["pid"]))
+    assert (shop.items(), len(mount.json("status")["rescue_branches"])) == ("apple banana pear", 1)
