@@ -178,9 +178,7 @@ def test_a_development_database_follows_the_branch_and_not_the_rescue(mount_remo
     shop.sql("insert into item values ('banana')")
     (server,) = mount.json("ps")
     mount.sh("sync .pgfs")
-    network.refusing = True
-    network.cut()
-    own_machine.psql("delete from pgfs_data.member")
+    _cut_off(network, own_machine)
     late = subprocess.Popen([*psql("insert into item values ('late')"), shop.url], stderr=subprocess.DEVNULL)
     wait_until(lambda: backlog(mount)["operations"])
     other = own_machine.mount("other", "-w", "work")
@@ -190,3 +188,4 @@ def test_a_development_database_follows_the_branch_and_not_the_rescue(mount_remo
     assert late.wait(60) != 0
     wait_until(lambda: not is_running(server["pid"]))
     assert (shop.items(), len(mount.json("status")["rescue_branches"])) == ("apple banana pear", 1)
+    mount.unmount()
