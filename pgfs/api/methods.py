@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal, ParamSpec,
 from pgfs.api import policy_checks
 from pgfs.api.admin import garbage_collection, objects, purges, tenants, usage
 from pgfs.api.branches import deletion, forks, rollbacks, savepoint_data, savepoints
-from pgfs.api.databases import catalog
+from pgfs.api.databases import attachment, catalog
 from pgfs.api.edits import merge_restore_undo, revert_replay, tree_editor
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.history import History
@@ -164,6 +164,7 @@ class WorkspaceMethods(Generic[Mode]):
     import_ = Method(on_handle(import_export.import_))
     export_git_branch = Method(on_handle(git_export.export_git_branch))
     create_database = Method(on_handle(catalog.create_database))
+    attach_database = Method(on_handle(attachment.attach_database))
     databases = Method(on_handle(catalog.list_databases))
     database_url = Method(on_handle(catalog.database_url))
     remove_database = Method(on_handle(catalog.remove_database))

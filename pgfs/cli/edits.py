@@ -9,7 +9,7 @@ from typing import get_args
 import click
 
 from pgfs.cli import effects, output
-from pgfs.cli.options import F, json_option, open_workspace, place
+from pgfs.cli.options import F, json_option, note_warnings, open_workspace, place
 from pgfs.cli.place import note_aftermath, note_programs
 from pgfs.errors import PgfsError, UsageError
 from pgfs.model.changes import Edit, Effect
@@ -146,8 +146,7 @@ def _note_omissions(edit: Edit) -> None:
             output.note(f"  {path.lstrip('/')}")
         if len(edit.ignored) > _LISTED_IGNORED:
             output.note("  ... --json lists them all")
-    for warning in edit.warnings:
-        output.note(f"warning: {warning}")
+    note_warnings(edit.warnings)
     for path in edit.repositories_left if edit.steps or edit.kind == "revert" else ():
         why = "a replay never changes it" if edit.kind == "replay" else "it is excluded, or others have worked in it"
         output.note(f"The history in {path.lstrip('/')} was left alone: {why}.")

@@ -3,6 +3,7 @@
 -C, -w and --dsn work both before the command's name and after it.
 """
 
+import re
 import signal
 import sys
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import click
 
-from pgfs.cli import values
+from pgfs.cli import output, values
 from pgfs.cli.place import CommandContext
 from pgfs.cli.values import Duration
 
@@ -75,6 +76,12 @@ def place() -> CommandContext:
     return CommandContext(
         **{field: meta[f"pgfs.{field}"] for field in CommandContext._fields if f"pgfs.{field}" in meta}
     ).checked()
+
+
+def note_warnings(warnings: list[str]) -> None:
+    """A `pgfs db` command in one gets this command's -C, -w and --dsn."""
+    for warning in warnings:
+        output.note("warning: " + re.sub(r": pgfs (-w \S+ )?db ", lambda _: f": {place().command('db')} ", warning))
 
 
 def open_workspace() -> "WorkspaceHandle":

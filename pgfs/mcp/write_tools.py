@@ -94,7 +94,7 @@ class SavepointTool(Tool, frozen=True):
 
     def run(self, workspace: WorkspaceHandle) -> str:
         saved = savepoints.savepoint(workspace, self.name, self.message, metadata=self.metadata)
-        return f"Saved {saved.name} at {spell(saved.version)}."
+        return "\n".join([f"Saved {saved.name} at {spell(saved.version)}.", *saved.warnings])
 
 
 class ForkTool(Tool, frozen=True):

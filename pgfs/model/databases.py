@@ -10,6 +10,8 @@ from pgfs.model.limits import DATABASES
 DEFAULT_VARIABLE = "DATABASE_URL"
 DEFINITION, DATA, SNAPSHOT = "database.json", "data", "snapshot"
 """The names in a database's directory. An attached database has a snapshot instead of data."""
+MANIFEST = "manifest.json"
+MAX_ATTACHED_BYTES = 1 << 30
 ADMINISTRATOR = "postgres"
 """The role for pgfs's own statements. Clients have a role that is named after the database."""
 SERVER_ACTOR = "pgfs"
@@ -54,6 +56,29 @@ class Definition(msgspec.Struct, frozen=True, omit_defaults=True):
     """None for a database that lives in the branch."""
 
 
+class Manifest(msgspec.Struct, frozen=True):
+    """The content of a snapshot's manifest.json."""
+
+    digest: str
+    """Equal for snapshots with the same schema, rows and sequence values."""
+    postgresql: int
+    tools: int
+    """The major version of the pg_dump that made it."""
+    cluster: str | None
+    """The server's system identifier."""
+    roles: list[str]
+    """Those that the schema mentions."""
+    search_path: str
+
+
+class Snapshots(msgspec.Struct, frozen=True):
+    """The outcome of taking a branch's snapshots."""
+
+    failures: list[str] = []
+    settings: dict[str, dict[str, str]] = {}
+    """By database, those of the URL that was found, with its password."""
+
+
 class DevelopmentDatabase(msgspec.Struct, frozen=True):
     name: str
     variable: str
@@ -62,6 +87,10 @@ class DevelopmentDatabase(msgspec.Struct, frozen=True):
     version: str | None = None
     """After a creation or a removal, the version that `undo` takes."""
     dry_run: bool = False
+    address: str | None = None
+    """For an attached database, USER@HOST:PORT/DATABASE."""
+    failure: str | None = None
+    """Why this machine's last attempt at a snapshot failed."""
 
 
 def directory_of(name: str) -> str:

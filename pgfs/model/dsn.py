@@ -5,6 +5,7 @@ str() of a Dsn never shows a password. Only reveal() and for_driver() include on
 
 import os
 import re
+from collections.abc import Mapping
 from urllib.parse import quote, unquote, urlencode
 
 from pgfs.errors import UsageError
@@ -35,6 +36,7 @@ _PASSED_ON = frozenset({
     "client_encoding", "fallback_application_name", "channel_binding", "gssencmode", "sslsni",
     "sslcompression", "load_balance_hosts",
 })  # fmt: skip
+KNOWN = _USED | _PASSED_ON
 _CHOICES = {
     "target_session_attrs": ("any", "read-write", "read-only", "primary", "standby", "prefer-standby"),
     "sslmode": ("disable", "allow", "prefer", "require", "verify-ca", "verify-full"),
@@ -52,17 +54,17 @@ class Dsn:
         """Whether this is the server that pgfs runs itself."""
 
     @classmethod
-    def parse(cls, text: str) -> "Dsn":
+    def parse(cls, text: str, environment: Mapping[str, str] = os.environ) -> "Dsn":
         """Includes the settings from PG* variables, except the password."""
         text = text.strip()
         given = _parse_uri(text) if "://" in text.partition("=")[0] else _parse_pairs(text)
         settings = {key: value for key, value in given.items() if value}
-        for key in settings.keys() - _USED - _PASSED_ON:
+        for key in settings.keys() - KNOWN:
             # An unquoted password with a space in it ends up here.
             raise _malformed("it has an unknown setting" + ("" if SECRETS & settings.keys() else f' "{key}"'))
         if any("://" in value for key, value in settings.items() if key not in SECRETS):
             raise _malformed("one of its settings is itself a URI")
-        dsn = cls(_textual(pinned(_textual(settings))))
+        dsn = cls(_textual(pinned(_textual(settings), environment)))
         dsn.hosts()
         return dsn
 
@@ -104,11 +106,11 @@ class Dsn:
         return "postgresql://?" + urlencode(settings)
 
 
-def pinned(given: dict[str, str]) -> dict[str, str]:
+def pinned(given: dict[str, str], environment: Mapping[str, str] = os.environ) -> dict[str, str]:
     """Adds the PG* variables and makes paths absolute, so that the settings mean the same in any other process."""
-    inherited = {key: os.environ[name] for key, name in _VARIABLES.items() if os.environ.get(name)}
-    if "service" in inherited | given and os.environ.get("PGSERVICEFILE"):
-        inherited["servicefile"] = os.environ["PGSERVICEFILE"]
+    inherited = {key: environment[name] for key, name in _VARIABLES.items() if environment.get(name)}
+    if "service" in inherited | given and environment.get("PGSERVICEFILE"):
+        inherited["servicefile"] = environment["PGSERVICEFILE"]
     service = of_service(inherited | given)
     settings = {key: value for key, value in inherited.items() if key not in service} | given
     for key in (*FILES, "servicefile"):

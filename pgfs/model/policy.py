@@ -127,3 +127,5 @@ class Assessment(msgspec.Struct, frozen=True):
     risk: Risk
     rules: tuple[Rule, ...] = ()
     """The rules that decided any part of the action, highest risk first."""
+    uses_database: bool = False
+    """It runs a database client or a migration, whatever its risk."""

@@ -23,6 +23,8 @@ class Savepoint(msgspec.Struct, frozen=True):
     metadata: dict[str, Any] = {}
     expires_at: datetime | None = None
     attachments: list[Attachment] = []
+    warnings: list[str] = []
+    """When it is taken, the attached databases that got no snapshot."""
 
 
 class SavepointExtras(msgspec.Struct, frozen=True):

@@ -16,6 +16,14 @@ WRITES_OUTSIDE = Rule("write outside the tree", "medium", outside=True)
 UNREADABLE = Rule("too large, deep or malformed to judge", "high")
 INTERACTIVE = Rule("open an interactive session", "high")
 
+_DATABASE_RULES = ("drop a database", "migrate a database")
+_DATABASE_CLIENTS = (
+    "psql|pgcli|usql|pg_restore|pgbench|pgloader|createdb|alembic|prisma|drizzle-kit|knex|sequelize|sequelize-cli",
+    "typeorm|mikro-orm|node-pg-migrate|graphile-migrate|sqitch|atlas|flyway|liquibase|dbmate|goose|yoyo",
+    "docker|docker-compose|podman|kubectl psql|pg_restore|dropdb|alembic|prisma|migrate|down",
+    "manage.py|django-admin|django|rails|rake|heroku dbshell|dbconsole|loaddata|db:*|pg:*",
+    "npm|pnpm|yarn|bun|make|just db:*|db-*|*migrat*|*seed*",
+)
 _MOST_VALUES = 10_000
 _NARRATION = frozenset({"description", "explanation", "justification"})
 """The arguments in which a model describes its call. Rules do not search these."""
@@ -50,7 +58,8 @@ def assess(policy: Policy, action: Action) -> Assessment:
     if action.writes_outside:
         decisive.append(WRITES_OUTSIDE)
     ranked = sorted(dict.fromkeys(decisive), key=lambda rule: -RISKS.index(rule.risk))
-    return Assessment(max([*risks, *(rule.risk for rule in ranked)], key=RISKS.index), tuple(ranked))
+    uses_database = any(not part.is_harmless and _database_rulebook().matching(part) for part in parts)
+    return Assessment(max([*risks, *(rule.risk for rule in ranked)], key=RISKS.index), tuple(ranked), uses_database)
 
 
 class _Part:
@@ -176,3 +185,11 @@ def _rulebook(rules: tuple[Rule, ...]) -> _Rulebook:
 @cache
 def _default_rulebook() -> _Rulebook:
     return _Rulebook(default_rules())
+
+
+@cache
+def _database_rulebook() -> _Rulebook:
+    """What may change an attached database, even where the policy rates it low."""
+    tools = next(rule.tool for rule in default_rules() if rule.name == "change data through a tool")
+    clients = [Rule("client", "low", command=_DATABASE_CLIENTS), Rule("tool", "low", tool=tools)]
+    return _Rulebook([*clients, *(rule for rule in default_rules() if rule.name in _DATABASE_RULES)])

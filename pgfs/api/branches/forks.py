@@ -1,6 +1,7 @@
 """Forks and lists branches."""
 
 import contextlib
+import shlex
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -10,6 +11,7 @@ from pgfs.api.handle import WorkspaceHandle, find
 from pgfs.api.history import catch_up
 from pgfs.api.mounts import mounting
 from pgfs.api.steps import sandbox_jobs
+from pgfs.daemon.control import protocol
 from pgfs.errors import PgfsError
 from pgfs.history import branches, process_images, refs
 from pgfs.model import names
@@ -34,6 +36,10 @@ def fork(workspace: WorkspaceHandle, name: str, *, at: str | None = None, mount:
     spelled = f"{origin.workspace}/{name}"
     if has_ties:
         made = msgspec.structs.replace(made, warnings=made.warnings + _untie_git(workspace, spelled))
+    if workspace.ask(protocol.HasAttached(), bool):
+        copy = shlex.join(["pgfs", "-w", spelled, "db", "create", "NAME", "--from", "ATTACHED"])
+        warning = f"The fork shares each attached database with {origin.name}. To give it a copy: {copy}"
+        made = msgspec.structs.replace(made, warnings=[*made.warnings, warning])
     if mount is not None:
         made = msgspec.structs.replace(made, mount=_mounted(workspace, spelled, mount))
     if at is not None and connection.call(process_images.find(connection.database, origin.workspace_id, at, base)):

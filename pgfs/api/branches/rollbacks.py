@@ -2,7 +2,10 @@
 
 import time
 
+from msgspec.structs import replace
+
 from pgfs.api import discovery
+from pgfs.api.attached import triggers
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.daemon.control import protocol
 from pgfs.daemon.registry import Record
@@ -37,9 +40,14 @@ def rollback(
         return add_to_preview(workspace, workspace.history().preview_rollback(ref), wanted, programs)
     if ref and workspace.daemon():
         _drain_other_branches(workspace)
-    if done := workspace.ask(protocol.RollBack(wanted, workspace.caller(), expect, programs), Rollback):
+    has_attached = triggers.is_any_attached(workspace)
+    done = workspace.ask(protocol.RollBack(wanted, workspace.caller(), expect, programs), Rollback)
+    done = done or _roll_back_unmounted(workspace, wanted, expect)
+    if not has_attached:
         return done
-    return _roll_back_unmounted(workspace, wanted, expect)
+    from pgfs.api.attached import drift
+
+    return replace(done, warnings=done.warnings + drift.warnings(workspace, done.before, done.target, is_whole=True))
 
 
 def _roll_back_unmounted(workspace: WorkspaceHandle, ref: Ref | None, expect: str | None) -> Rollback:

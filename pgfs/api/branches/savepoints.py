@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from datetime import datetime
 
+from msgspec.structs import replace
+
+from pgfs.api.attached import triggers
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.daemon.control import protocol
 from pgfs.errors import PgfsError
@@ -29,18 +32,14 @@ def savepoint(
     if name is not None:
         names.validate(name, "savepoint")
     message = None if message is None else paths.storable(message)
+    warnings = triggers.take_snapshots(workspace)
     if not (metadata or expires is not None or attachments):
-        return _save(workspace, name, message, SavepointExtras(), processes)
+        return replace(_save(workspace, name, message, SavepointExtras(), processes), warnings=warnings)
     from pgfs.api.branches import savepoint_data
 
     with workspace.connection.pinning(workspace.branch.workspace_id, None) if attachments else nullcontext():
-        return _save(
-            workspace,
-            name,
-            message,
-            savepoint_data.extras(workspace, metadata or {}, expires, attachments or {}),
-            processes,
-        )
+        extras = savepoint_data.extras(workspace, metadata or {}, expires, attachments or {})
+        return replace(_save(workspace, name, message, extras, processes), warnings=warnings)
 
 
 def savepoint_as_seen(workspace: WorkspaceHandle, expect: str, name: str | None, message: str | None) -> Savepoint:
@@ -48,9 +47,14 @@ def savepoint_as_seen(workspace: WorkspaceHandle, expect: str, name: str | None,
     workspace.require_writable()
     if name is not None:
         names.validate(name, "savepoint")
-    return _save(
-        workspace, name, message and paths.storable(message), SavepointExtras(), False, previews.checked(expect)
-    )
+    message, seen = message and paths.storable(message), previews.checked(expect)
+    if not triggers.is_any_attached(workspace):
+        return _save(workspace, name, message, SavepointExtras(), False, seen)
+    from pgfs.history.edits.previews import require_current
+
+    connection, head = workspace.connection, workspace.history().version("now")
+    connection.call(require_current(connection.database, workspace.branch.workspace_id, seen, head))
+    return savepoint(workspace, name, message)  # a snapshot moves the head
 
 
 def _save(

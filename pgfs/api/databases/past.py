@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
 from pgfs import config
-from pgfs.api.databases import catalog
+from pgfs.api.attached.snapshots import Snapshotter
+from pgfs.api.databases import catalog, snapshot_server
 from pgfs.api.databases.scratch_mount import ScratchMount
 from pgfs.api.databases.scratch_server import scratch_server
 from pgfs.api.databases.scratch_tree import ScratchTree
 from pgfs.api.databases.session import Session
+from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.history import History
 from pgfs.errors import PgfsError
 from pgfs.model import databases
@@ -35,11 +37,19 @@ def database_at(history: History, name: str, version: int) -> Iterator[PastDatab
     """Yields None if the tree of that version has no such database."""
     with contextlib.ExitStack() as held:
         held.enter_context(history.connection.pinning(history.branch.workspace_id, version))
-        # Each kind of database has a context manager here.
-        if definition := catalog.definitions(history, spell(version)).get(name):
-            yield held.enter_context(_recovered(history, name, version, definition.postgresql))
-        else:
+        if not (definition := catalog.definitions(history, spell(version)).get(name)):
             yield None
+        elif definition.attached:
+            yield held.enter_context(_loaded(history, name, version))
+        else:
+            yield held.enter_context(_recovered(history, name, version, definition.postgresql))
+
+
+@contextlib.contextmanager
+def _loaded(history: History, name: str, version: int) -> Iterator[PastDatabase]:
+    snapshotter = Snapshotter(WorkspaceHandle(history.connection, history.branch))
+    with snapshot_server.loaded(snapshotter, snapshotter.attached(snapshotter.view(version))[name], name) as server:
+        yield PastDatabase(server.reader(history.connection, name, name))
 
 
 @contextlib.contextmanager

@@ -1,7 +1,9 @@
 """A PostgreSQL server that lasts for one command. It and its directory go away even if the command is killed."""
 
 import contextlib
+import os
 import select
+import signal
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -57,6 +59,12 @@ class ScratchServer:
             if select.select([self._guard.stdout], [], [], 0.005)[0]:
                 cause = postgres.cause_in(log.read_text(errors="replace"))
                 raise PgfsError(f"A server for the database's past did not start{cause}.", "try another ref")
+
+    def stop(self) -> None:
+        """Shuts it down cleanly, which leaves data that another server can start on at once."""
+        assert self._guard.stdout
+        os.kill(int((self._top / "pid").read_text()), signal.SIGINT)
+        self._guard.stdout.read()
 
     def dsn(self, database: str, user: str = ADMINISTRATOR) -> Dsn:
         return Dsn({"host": str(self._top), "port": str(PORT), "dbname": database, "user": user})

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from pgfs.api import identity, policy_checks
 from pgfs.api.arguments import checked_steps
+from pgfs.api.attached import triggers
 from pgfs.api.edits import atomic_edit, pending_commits
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.steps import command_step, task_journal
@@ -134,6 +135,17 @@ def replay(
 
 
 def take_back(workspace: WorkspaceHandle, kind: Kind, build: atomic_edit.Build, options: RevertOptions) -> Edit:
+    """Takes work back, and warns of each attached database that differs from what it held before that work."""
+    edit = _take_back(workspace, kind, build, options)
+    target = f"step:{min(edit.steps)}^" if edit.steps and edit.kind != "redo" else edit.source
+    if options.dry_run or not target or not triggers.is_any_attached(workspace):
+        return edit
+    from pgfs.api.attached import drift
+
+    return replace(edit, warnings=edit.warnings + drift.warnings(workspace, edit.before, target, is_whole=False))
+
+
+def _take_back(workspace: WorkspaceHandle, kind: Kind, build: atomic_edit.Build, options: RevertOptions) -> Edit:
     """Runs the inverses that are due, then applies the edit.
 
     The inverses run first, while the tree still holds the files that they need, and only if a dry run shows no

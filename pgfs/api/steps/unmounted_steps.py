@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 import trio
 
+from pgfs.api.attached import triggers
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.daemon.background_queries import BackgroundQueries
 from pgfs.daemon.control import protocol
@@ -28,13 +29,23 @@ from pgfs.store.trees import Trees
 T = TypeVar("T")
 
 
+class _SnapshotTaker:
+    is_busy = False
+
+    def __init__(self, workspace: WorkspaceHandle) -> None:
+        self._workspace = workspace
+
+    async def take(self, environment: Mapping[str, str]) -> list[str]:
+        return await trio.to_thread.run_sync(triggers.take_snapshots, self._workspace)
+
+
 class UnmountedStep:
     """While its step runs, this process is a member of the branch. So others can tell that the step is alive."""
 
     def __init__(self, workspace: WorkspaceHandle) -> None:
         self._connection, self._branch = workspace.connection, workspace.branch
         self._database, self._member = workspace.connection.database, uuid.uuid4()
-        self._is_abandoned = threading.Event()
+        self._is_abandoned, self._snapshots = threading.Event(), _SnapshotTaker(workspace)
         self.policy = Policy()
         self.pauses: dict[str | None, int] = {}
 
@@ -82,7 +93,7 @@ class UnmountedStep:
     async def _admit(self, proposed: ProposedStep) -> AdmittedStep:
         async with trio.open_nursery() as nursery:
             self._queries = BackgroundQueries(self._connection.bridge, self._database, nursery)
-            admission = Admission(self._branch, self._member.hex, self._queries, self, self)
+            admission = Admission(self._branch, self._member.hex, self._queries, self, self, self._snapshots)
             try:
                 return await admission.admit(proposed, self, needs_journal=True)
             except PgfsError as error:

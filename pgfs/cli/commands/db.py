@@ -20,26 +20,63 @@ def db() -> None:
 @db.command()
 @click.argument("name")
 @click.option("--variable", metavar="VARIABLE", help="The variable in which `pgfs run` gives its URL.")
+@click.option("--from", "source", metavar="ATTACHED", help="Start with a copy of this attached database.")
 @click.option("--dry-run", is_flag=True, help="Check the request, and create nothing.")
 @json_option
 @place_options
-def create(name: str, variable: str | None, dry_run: bool, as_json: bool) -> None:
+def create(name: str, variable: str | None, source: str | None, dry_run: bool, as_json: bool) -> None:
     """Make a PostgreSQL database whose data is part of this branch.
 
     A rollback takes it back with the files, and a fork has its own copy. `pgfs run` puts its URL into
-    DATABASE_URL, or for a further database into NAME_DATABASE_URL.
+    DATABASE_URL, or for a further database into NAME_DATABASE_URL. In a fork, a copy of an attached database
+    takes over that one's variable.
 
     Examples:
         pgfs db create shop
+        pgfs db create own --from shop
     """
     from pgfs.api.databases import catalog
 
-    made = catalog.create_database(open_workspace(), name, variable=variable, dry_run=dry_run)
+    made = catalog.create_database(open_workspace(), name, variable=variable, source=source, dry_run=dry_run)
     if as_json:
         output.json(made)
     else:
         output.say(f"{'Would create' if dry_run else 'Created'} database {name}, on PostgreSQL {made.postgresql}.")
         output.note(f"pgfs run sets {made.variable} for a command, and {place().command('db', 'url', name)} prints it.")
+        if source:
+            output.note(f"A command that takes its URL from .env instead still reaches {source}.")
+
+
+@db.command()
+@click.argument("name")
+@click.option(
+    "--url-from", default="DATABASE_URL", metavar="VARIABLE", help="The variable with its URL; by default DATABASE_URL."
+)
+@click.option("--env-file", metavar="PATH", help="Where else that variable is; by default the nearest .env.")
+@click.option("--max-size", default="1GiB", metavar="SIZE", help="Refuse a larger database; by default 1GiB.")
+@click.option("--dry-run", is_flag=True, help="Check that a snapshot can be taken, and store nothing.")
+@json_option
+@place_options
+def attach(name: str, url_from: str, env_file: str | None, max_size: str, dry_run: bool, as_json: bool) -> None:
+    """Protect a PostgreSQL database on another server with snapshots.
+
+    pgfs takes one with each savepoint, before each task, and before each step that is risky or runs a database
+    client. It never stores the password, and only `pgfs db restore` writes to the database.
+
+    Examples:
+        pgfs db attach shop --url-from DATABASE_URL
+    """
+    from pgfs.api.databases import attachment
+
+    made = attachment.attach_database(
+        open_workspace(), name, url_from=url_from, env_file=env_file, max_size=max_size, dry_run=dry_run
+    )
+    if as_json:
+        output.json(made)
+    elif dry_run:
+        output.say(f"Would attach {made.address} as {name}.")
+    else:
+        output.say(f"Attached {made.address} as {name}, and took its first snapshot.")
 
 
 @db.command()
@@ -79,8 +116,12 @@ def list_(as_json: bool) -> None:
     if as_json:
         output.json(found)
     elif found:
-        rows = [(each.name, each.variable, each.postgresql, "running" if each.running else "stopped") for each in found]
+        states = [f"attached: {e.address}" if e.address else "running" if e.running else "stopped" for e in found]
+        rows = [(each.name, each.variable, each.postgresql, state) for each, state in zip(found, states, strict=True)]
         output.table(rows, ("NAME", "VARIABLE", "POSTGRESQL", "STATE"))
+        for each in found:
+            if each.failure:
+                output.note(f"warning: The last snapshot of {each.name} failed. {each.failure}")
     else:
         output.note("This branch has no database. pgfs db create NAME makes one.")
 
@@ -93,6 +134,8 @@ def list_(as_json: bool) -> None:
 def remove(name: str, dry_run: bool, as_json: bool) -> None:
     """Remove a database from this branch. History keeps it.
 
+    An attached database itself is left alone, and gets no more snapshots.
+
     Examples:
         pgfs db remove shop
     """
@@ -102,6 +145,7 @@ def remove(name: str, dry_run: bool, as_json: bool) -> None:
     if as_json:
         output.json(done)
     elif done.version:
-        output.say(f"Removed database {name}. To take that back: {place().command('undo', spell(done.version))}")
+        verb = "Detached" if done.address else "Removed"
+        output.say(f"{verb} database {name}. To take that back: {place().command('undo', spell(done.version))}")
     else:
-        output.say(f"Would remove database {name}.")
+        output.say(f"Would {'detach' if done.address else 'remove'} database {name}.")

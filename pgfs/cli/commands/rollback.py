@@ -5,7 +5,7 @@ import click
 from pgfs.cli import output, process_output, values
 from pgfs.cli.edits import edit_options
 from pgfs.cli.effects import note_standing
-from pgfs.cli.options import open_workspace, place, place_options
+from pgfs.cli.options import note_warnings, open_workspace, place, place_options
 from pgfs.cli.parsers import Command
 from pgfs.cli.place import note_aftermath, note_programs
 from pgfs.model.changes import Rollback
@@ -54,8 +54,7 @@ def rollback(
     else:
         output.say(f"Rolled back to {target}{_summary_text(done)}.")
         output.say(f"To undo that: {command('undo', spell(done.version))}")
-    for warning in done.warnings:
-        output.note(f"warning: {warning}")
+    note_warnings(done.warnings)
     note_standing(done.effects, command)
     note_programs(done.programs, dry_run)
     if done.version:

@@ -61,6 +61,8 @@ def savepoint(
         output.json(saved)
     else:
         output.say(f"Saved {saved.name} at {spell(saved.version)}.")
+    for warning in saved.warnings:
+        output.note(f"warning: {warning}")
 
 
 def _pair(text: str) -> tuple[str, str]:

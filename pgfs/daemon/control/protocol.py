@@ -337,9 +337,19 @@ class Descends(Repeatable):
     branch: Number
 
 
+class HasAttached(Repeatable):
+    """Answered by whether the tree has an attached database."""
+
+
+class TakeSnapshots(Repeatable):
+    """Takes a snapshot of each attached database that has changed. Answered by the failures."""
+
+    environment: dict[str, str]
+
+
 DatabaseRequest = OpenDatabases | StartService | ListServices | AdoptBackend | Descends
 SandboxRequest = Launch | LaunchService | FindServices | Attend | ListProcesses | StopProcesses | Resume
-StepRequest = Hook | Identify | ListStrangers | Begin | Adopt | End | AddEffect | Reload
+StepRequest = Hook | Identify | ListStrangers | Begin | Adopt | End | AddEffect | Reload | HasAttached | TakeSnapshots
 Request = (
     Describe | Drain | Borrow | Forget | Save | RollBack | Unmount | ListOpenFiles | ListUsers | FindPrograms
     | DatabaseRequest | StepRequest | SandboxRequest | Relay | Measure | Probe | CatchUp | ListHoldings | Upgrade

@@ -65,7 +65,7 @@ class WritableMount(BranchMount):
             record, self._commits, self._lease_loop, filesystem, invalidation, core.planner, bridge, database
         )
         steps = self._steps = StepService(
-            record, state, core.attribution, live, queries, lambda: core.facts.now.last_purge or 0
+            record, core.server, state, core.attribution, live, queries, lambda: core.facts.now.last_purge or 0
         )
         self._gc_schedule = GcSchedule(branch, core.server, queries)
         sandbox = self._sandbox = Sandbox(

@@ -50,6 +50,12 @@ class Saver(Protocol):
     async def take(self, why: str, risk: Risk, caller: Caller) -> str: ...
 
 
+class SnapshotTaker(Protocol):
+    @property
+    def is_busy(self) -> bool: ...
+    async def take(self, environment: Mapping[str, str]) -> list[str]: ...
+
+
 @dataclass
 class ProposedStep:
     """A step that has not been admitted yet."""
@@ -67,13 +73,17 @@ class ProposedStep:
     namer: str | None = None
     """The agent that asks, if it has given the step an actor other than itself."""
     turn: int | None = None
+    may_start_task: bool = False
+    """For a step without a hook at its prompt."""
+    failures: list[str] = field(default_factory=list)
+    """Of the snapshots before it."""
 
     @classmethod
     def of(cls, request: protocol.Begin, size: int) -> Self:
         action = Action(request.caller.actor, request.tool, request.command, loose_json.parse(request.arguments))
         return cls(
             action, request.caller, request.environment, request.labels, request.prompt, request.is_approved, size,
-            request.namer,
+            request.namer, may_start_task=not request.caller.step and (request.tool == "run" or bool(request.prompt)),
         )  # fmt: skip
 
 
@@ -101,11 +111,17 @@ class AdmittedStep:
 
 class Admission:
     def __init__(
-        self, branch: Branch, mount: str, queries: BackgroundQueries, guard_service: PolicySource, automatic: Saver
+        self,
+        branch: Branch,
+        mount: str,
+        queries: BackgroundQueries,
+        guard_service: PolicySource,
+        automatic: Saver,
+        snapshots: SnapshotTaker,
     ) -> None:
         self._branch, self._queries, self._database = branch, queries, queries.database
         self._mount = mount
-        self._guard_service, self._automatic = guard_service, automatic
+        self._guard_service, self._automatic, self._snapshots = guard_service, automatic, snapshots
 
     async def admit(self, proposed: ProposedStep, client: Waiter, needs_journal: bool) -> AdmittedStep:
         """Returns once the step may run, or raises RefusedError.
@@ -132,6 +148,11 @@ class Admission:
         is_paused = caller.actor in self._guard_service.pauses
         must_wait = is_paused or (assessment.risk == "critical" and not proposed.is_approved)
         is_plain = not (objection or must_wait or supervisors or assessment.risk in ("high", "critical"))
+        # An agent gives up on the hook at its prompt if the snapshot takes long, so the next step waits for that.
+        needs_snapshot = assessment.uses_database or proposed.may_start_task or self._snapshots.is_busy
+        if is_plain and needs_snapshot and not outage:
+            objection = await self._take_snapshots(proposed, client)
+            is_plain = not objection
         if objection or must_wait:
             await client.notify("", holds=True)
         columns |= {"status": "running" if is_plain else "waiting", "started_at": datetime.now(UTC)}
@@ -151,8 +172,19 @@ class Admission:
             return admitted
         if not is_plain:
             question = Question("step", admitted.summary, _rule_name(assessment), assessment.risk)
-            await self._pass(replace(caller, step=step), question, objection, supervisors, proposed, client)
+            await self._pass(
+                replace(caller, step=step), question, objection, supervisors, proposed, client, needs_snapshot
+            )
         return admitted
+
+    async def _take_snapshots(self, proposed: ProposedStep, client: Waiter) -> str | None:
+        """Returns the policy's objection to the step, if a snapshot fails."""
+        policy, proposed.failures = self._guard_service.policy, await self._snapshots.take(proposed.environment)
+        if proposed.failures and policy.fail_closed and policy.binds(proposed.caller):
+            return f"fail_closed is set. {' '.join(proposed.failures).rstrip('.')}"
+        for failure in proposed.failures:
+            await client.notify(f"warning: {failure}")
+        return None
 
     async def _pass(
         self,
@@ -162,18 +194,19 @@ class Admission:
         supervisors: list[UUID],
         proposed: ProposedStep,
         client: Waiter,
+        needs_snapshot: bool,
     ) -> None:
         """Refuses the step, or waits for each decision that it needs. Then takes a savepoint if the step is risky."""
         step, database, branch = caller.step, self._database, self._branch
         assert step
         try:
-            if objection:
-                await self._log(caller, question._replace(reason=objection), "refused")
-                raise RefusedError(f"The policy refuses this: {objection}.", "pgfs policy show")
+            await self._refuse_for(objection, caller, question)
             await self._await_supervisors(caller, question, supervisors, client)
             await self._await_release(caller, client)
             if question.risk == "critical" and not proposed.is_approved:
                 await self._await_approval(caller, question, client)
+            if needs_snapshot or question.risk in ("high", "critical"):
+                await self._refuse_for(await self._take_snapshots(proposed, client), caller, question)
         except (RefusedError, UnavailableError, ConnectionError) as error:
             is_gone, at = isinstance(error, ConnectionError), datetime.now(UTC)
             status, cause = "interrupted" if is_gone else "refused", None if is_gone else error.args[0]
@@ -200,6 +233,11 @@ class Admission:
         if question.risk in ("high", "critical"):
             await self._queries.start_and_wait(save)
         await self._queries.start_and_wait(start)
+
+    async def _refuse_for(self, objection: str | None, caller: Caller, question: Question) -> None:
+        if objection:
+            await self._log(caller, question._replace(reason=objection), "refused")
+            raise RefusedError(f"The policy refuses this: {objection}.", "pgfs policy show")
 
     async def _await_supervisors(self, caller: Caller, step: Question, supervisors: list[UUID], client: Waiter) -> None:
         policy = self._guard_service.policy

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import trio
 
 from pgfs.daemon.live.tree_changes import LiveBranch
+from pgfs.daemon.steps.database_snapshots import DatabaseSnapshots
 from pgfs.errors import PgfsError
 from pgfs.history.savepoints import AutomaticReason
 from pgfs.model import policy
@@ -18,8 +19,8 @@ log = logging.getLogger(__name__)
 
 
 class AutomaticSavepoints:
-    def __init__(self, live: LiveBranch, queue: Queue) -> None:
-        self._live, self._queue = live, queue
+    def __init__(self, live: LiveBranch, queue: Queue, snapshots: DatabaseSnapshots) -> None:
+        self._live, self._queue, self._snapshots = live, queue, snapshots
         self._settings = policy.SavepointPolicy()
         self._sleep = trio.CancelScope()
         self._seen = queue.head
@@ -55,6 +56,7 @@ class AutomaticSavepoints:
             if is_changed and not self._queue.lease.is_held:  # the mount that wrote last takes the savepoint
                 self._seen = self._queue.head
             elif is_changed:
+                await self._snapshots.take({})
                 head = self._queue.head
                 try:
                     await self.take("after a quiet spell" if quiet_at <= now else "on schedule", "low", Caller())

@@ -28,6 +28,7 @@ from pgfs.daemon.registry import Record
 from pgfs.daemon.steps.admission import Admission, ProposedStep
 from pgfs.daemon.steps.agent_notices import AgentNotices
 from pgfs.daemon.steps.automatic_savepoints import AutomaticSavepoints
+from pgfs.daemon.steps.database_snapshots import DatabaseSnapshots
 from pgfs.daemon.steps.guard_service import GuardService
 from pgfs.daemon.steps.running_steps import RunningSteps
 from pgfs.daemon.steps.step_recovery import RunningStep
@@ -47,6 +48,7 @@ log = logging.getLogger(__name__)
 _TRANSCRIPT_TAIL = 1 << 20
 _REMEMBERED_SESSIONS = 100
 _LONGEST_PATH = MAX_PATH_BYTES + 4096
+_UNPROTECTED = "Tell the user: pgfs may be unable to take back your changes to that database."
 
 
 class _ReceivedEvent(NamedTuple):
@@ -73,7 +75,9 @@ class HookEvents:
         admission: Admission,
         running: RunningSteps,
         automatic: AutomaticSavepoints,
+        snapshots: DatabaseSnapshots,
     ) -> None:
+        self._snapshots = snapshots
         self._branch, self._key = record.branch, record.key
         self._queries, self._attribution, self._guard_service = queries, attribution, guard_service
         self._admission, self._running, self._automatic = admission, running, automatic
@@ -145,9 +149,9 @@ class HookEvents:
             event.session = next((c.session for c in host.calls if c.delegate == event.session), None) or event.session
         session = self._session(host, event)
         self._running.saved.note_host(host)
-        step = None
+        step, failures = None, list[str]()
         if event.kind == "before" and not self._is_judged_already(request):
-            step = await self._begin(received, host, session, client)
+            step = await self._begin(received, host, session, client, failures)
         elif event.kind == "after":
             await self._end(host, event)
         elif event.kind == "batch":
@@ -155,16 +159,20 @@ class HookEvents:
                 if call.id in event.calls and not call.closed:
                     await self._running.end(running, "refused", result="The agent did not run it.", has_run=False)
         elif event.kind in ("prompt", "stop", "end"):
-            await self._end_task(received, host, session)
-        return await self._news(event, host, session, step)
+            failures = await self._end_task(received, host, session)
+        return await self._news(event, host, session, step, failures)
 
-    async def _news(self, event: HookEvent, host: StepHost, session: AgentSession, step: int | None) -> str:
+    async def _news(
+        self, event: HookEvent, host: StepHost, session: AgentSession, step: int | None, failures: list[str]
+    ) -> str:
         """A subagent would keep the news to itself."""
         may_tell = event.name in vendors.named(event.agent).takes_notes_at and not event.delegate
         if not (step if event.kind == "before" else may_tell):  # a call without a step means an outage
             return ""
         text = await self._notices.take(event.session, session, step, may_tell)
         self._running.saved.note_host(host)
+        if failures and may_tell:
+            text = "\n".join(filter(None, (text, *(f"pgfs: {failure}" for failure in failures), _UNPROTECTED)))
         return events.context(event, text) if text else ""
 
     async def _refuse_unread(
@@ -207,8 +215,9 @@ class HookEvents:
         return session
 
     async def _begin(
-        self, received: _ReceivedEvent, host: StepHost, session: AgentSession, client: Client
+        self, received: _ReceivedEvent, host: StepHost, session: AgentSession, client: Client, failures: list[str]
     ) -> int | None:
+        """Adds the snapshots that failed to `failures`."""
         event, files = received.event, tuple(filter(None, received.files))
         calls = self._running.of_host(host)
         if event.call and any(call.id == event.call for _, call in calls):
@@ -231,6 +240,7 @@ class HookEvents:
             action, caller, received.environment, labels, session.prompt, size=received.size, turn=session.turn
         )
         admitted = await self._admission.admit(application, client, needs_journal=False)
+        failures += application.failures
         call = Call(
             admitted.step, session.actor, processes.present(), None, event.command and squeezed(event.command), files,
             parent, None, event.session, event.delegate, _call_id(event), event.tool, received.subjects,
@@ -253,10 +263,11 @@ class HookEvents:
                     lambda: queries.until_answered(lambda: steps.put_within(database, self._branch, delegated, step))
                 )
 
-    async def _end_task(self, received: _ReceivedEvent, host: StepHost, session: AgentSession) -> None:
+    async def _end_task(self, received: _ReceivedEvent, host: StepHost, session: AgentSession) -> list[str]:
         """Ends the session's open calls, since agents send no event for an interrupted one, and takes a savepoint.
 
-        A subagent's calls stay open until the session ends, since it may work on in the background.
+        A subagent's calls stay open until the session ends, since it may work on in the background. Returns the
+        snapshots that failed.
         """
         event, settings, last_prompt = received.event, self._guard_service.policy.savepoints, session.prompt
         for running, call in self._running.of_host(host):
@@ -265,7 +276,9 @@ class HookEvents:
         session.prompt = event.prompt if event.kind == "prompt" else None
         session.turn = secrets.randbits(62) if event.kind == "prompt" else session.turn
         self._running.saved.note_host(host)
-        if settings.after_task and (last_prompt is not None or event.kind == "stop"):
+        saves = settings.after_task and (last_prompt is not None or event.kind == "stop")
+        failures = await self._snapshots.take(received.environment) if saves or event.kind == "prompt" else []
+        if saves:
             why = "after a task" + (
                 f": {redact(last_prompt, secret_values(received.environment), 200)}" if last_prompt else ""
             )
@@ -277,6 +290,7 @@ class HookEvents:
                 await self._automatic.take(why, "medium", Caller(session.actor), files=files)
 
             await self._queries.start_and_wait(save)
+        return failures
 
 
 @contextmanager

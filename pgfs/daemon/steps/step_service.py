@@ -16,9 +16,11 @@ from pgfs.daemon.control import protocol
 from pgfs.daemon.control.server import Client
 from pgfs.daemon.live.tree_changes import LiveBranch
 from pgfs.daemon.registry import Record
+from pgfs.daemon.server_access import Server
 from pgfs.daemon.space.quota_meter import QuotaMeter
 from pgfs.daemon.steps.admission import Admission, ProposedStep
 from pgfs.daemon.steps.automatic_savepoints import AutomaticSavepoints
+from pgfs.daemon.steps.database_snapshots import DatabaseSnapshots
 from pgfs.daemon.steps.guard_service import GuardService
 from pgfs.daemon.steps.hook_events import HookEvents
 from pgfs.daemon.steps.read_recorder import ReadRecorder
@@ -35,6 +37,7 @@ class StepService:
     def __init__(
         self,
         record: Record,
+        server: Server,
         state: MountState,
         attribution: Attribution,
         live: LiveBranch,
@@ -42,14 +45,17 @@ class StepService:
         last_purge: Callable[[], int],
     ) -> None:
         self._branch, self._state, self._attribution, self._queries = record.branch, state, attribution, queries
-        self._automatic = AutomaticSavepoints(live, state.queue)
+        snapshots = self._snapshots = DatabaseSnapshots(record.branch, server, state, queries)
+        self._automatic = AutomaticSavepoints(live, state.queue, snapshots)
         self._guard_service = GuardService(record, state.guard, queries, self._automatic, live.rehearse_rollback)
         self._quota_meter = QuotaMeter(record.branch.workspace_id, state, queries)
         self.reads = ReadRecorder(record.branch, state, attribution, queries, last_purge)
         self.running = RunningSteps(record.branch, queries, attribution, state.queue, state.recovery, self.reads)
-        self._admission = Admission(record.branch, record.identity, queries, self._guard_service, self._automatic)
+        self._admission = Admission(
+            record.branch, record.identity, queries, self._guard_service, self._automatic, snapshots
+        )
         self._hooks = HookEvents(
-            record, queries, attribution, self._guard_service, self._admission, self.running, self._automatic
+            record, queries, attribution, self._guard_service, self._admission, self.running, self._automatic, snapshots
         )
 
     async def load(self, member: UUID) -> None:
@@ -107,6 +113,10 @@ class StepService:
             case protocol.Reload():
                 await self._guard_service.load()
                 await self._quota_meter.load()
+            case protocol.HasAttached():
+                return await self._snapshots.is_any_attached()
+            case protocol.TakeSnapshots():
+                return await self._snapshots.take(request.environment)
             case _:
                 assert_never(request)
         return None
@@ -132,4 +142,5 @@ class StepService:
             await self.running.end(running, request.status, request.exit_status, request.result, request.has_run)
         if request.ends_task and self._guard_service.policy.savepoints.after_task:
             why, caller = f"after step {request.step}", Caller(request.actor)
+            await self._snapshots.take({})
             await self._queries.start_and_wait(lambda: self._automatic.take(why, "medium", caller))

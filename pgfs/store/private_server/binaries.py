@@ -65,6 +65,26 @@ def psql() -> str:
     raise PgfsError("psql is not installed.", "apt-get install postgresql-client, or give the query: pgfs sql QUERY")
 
 
+def client(program: str, major: int) -> Path:
+    """The oldest such program of that major version or later: a newer one writes SQL that the server may not know."""
+    places = filter(None, (shutil.which(program, path=each) for each in (*map(str, [*_chosen(), *_usual()]), None)))
+    for path in (found := list(map(Path, places))):
+        if major_of(path) == major:
+            return path
+    if newer := [path for path in found if major_of(path) > major]:
+        return min(newer, key=major_of)
+    raise PgfsError(
+        f"That needs {program} {major} or later, which is not installed.",
+        f"install it (apt-get install postgresql-client-{major}), or set PGFS_PG_BIN to its bin directory",
+    )
+
+
+def major_of(program: Path) -> int:
+    """0 if it does not run."""
+    printed = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
+    return int(match[1]) if (match := re.search(r"\(PostgreSQL\) (\d+)", printed)) else 0
+
+
 def _remedy(major: int) -> str:
     """The hint that says how to get that version."""
     other = f"set PGFS_PG_BIN to the bin directory of a build of {major} that has lz4"
@@ -99,7 +119,6 @@ def _usual() -> list[Path]:
 def _installed(directories: Iterable[Path]) -> Iterator[tuple[Path, int]]:
     """Yields each directory whose `postgres` runs, with its major version. One that lacks a library is skipped."""
     for directory in dict.fromkeys(directories):
-        if all(os.access(directory / program, os.X_OK) for program in ("postgres", "initdb")):
-            printed = subprocess.run([directory / "postgres", "--version"], capture_output=True, text=True).stdout
-            if match := re.search(r"\(PostgreSQL\) (\d+)", printed):
-                yield directory, int(match[1])
+        is_whole = all(os.access(directory / program, os.X_OK) for program in ("postgres", "initdb"))
+        if is_whole and (major := major_of(directory / "postgres")):
+            yield directory, major

@@ -1,0 +1,1 @@
+"""Watches the databases that live elsewhere, for savepoints, steps and reverts. It changes no tree itself."""
