@@ -45,7 +45,7 @@ def test_redis_goes_back_and_forks_with_the_files(mount, machine, kind):
     assert "Would restart the service sh -c exec redis" in mount.run("rollback", "apple", "--dry-run").stderr
     done = mount.json("rollback", "apple")
     assert ([each["service"] for each in done["processes"]["restarted"]], redis.ask("get", "fruit")) == ([1], "apple")
-    mount.run("rollback", "v" + done["before"])
+    mount.run("undo")
     assert redis.ask("get", "fruit") == "pear"
 
     (running,) = mount.json("ps")

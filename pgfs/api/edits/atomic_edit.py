@@ -3,7 +3,7 @@
 import asyncio
 import time
 import uuid
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -86,10 +86,12 @@ def apply(
         _require_applicable(draft, found, current, dry_run)
         return question, found
 
-    def drafted(head: int, ready: Draft | None = None) -> tuple[Draft, protocol.FindPrograms, Edit]:
+    def drafted(
+        head: int, ready: Draft | None = None, overruled: Sequence[str] = ()
+    ) -> tuple[Draft, protocol.FindPrograms, Edit]:
         draft = ready or Draft(database, branch, call(Trees(database, branch.workspace_id).view(head)), kind, caller)
         open_logs.update(call(log_files.among(draft, files := blocking_programs.list_open_files(workspace))))
-        draft.open_logs, draft.mount = open_logs, workspace.root()
+        draft.open_logs, draft.mount, draft.overruled = open_logs, workspace.root(), overruled
         if not ready:
             call(build(draft))
         if draft.returns_to_source and draft.source:
@@ -121,7 +123,12 @@ def apply(
         if loan.head != tip_of(draft.view) or call(seals.purges(database, branch.workspace_id)) != purges:
             deadline = time.monotonic() + max(_REDRAFT_SECONDS, 3 * seconds)
             with lease_delegation.sending_heartbeats(heartbeat, lambda: deadline):
-                draft, _, report = drafted(loan.head)
+                try:
+                    draft, _, report = drafted(loan.head)
+                except EditConflictError as error:
+                    if not (saved := blocking_programs.saved_on_exit(workspace, error.edit)):
+                        raise
+                    draft, _, report = drafted(loan.head, overruled=saved)
             late = report.programs
         else:
             _, late = checked(draft, programs)

@@ -7,10 +7,12 @@ from pgfs.daemon import mount_table
 from pgfs.daemon.control import protocol
 from pgfs.history.edits import affected_files
 from pgfs.history.edits.draft import Draft
-from pgfs.model.changes import Rollback
+from pgfs.model import paths
+from pgfs.model.changes import Edit, Rollback
 from pgfs.model.edits import Programs
 from pgfs.model.programs import OpenFile, Program, of_mount_points
 from pgfs.model.refs import Ref, spelled_as
+from pgfs.model.sandboxes import Process
 from pgfs.store.trees import Trees
 
 
@@ -31,6 +33,16 @@ def question_about(workspace: WorkspaceHandle, draft: Draft, programs: Programs)
 
 def find(workspace: WorkspaceHandle, question: protocol.FindPrograms) -> list[Program]:
     return (workspace.ask(question, list[Program]) or []) if question.affected else []
+
+
+def saved_on_exit(workspace: WorkspaceHandle, edit: Edit) -> list[str]:
+    """The paths of an undo's conflicts, if they all lie in the data of services that have just been stopped for it."""
+    if edit.kind not in ("undo", "redo"):
+        return []
+    listed = workspace.ask(protocol.ListProcesses(), list[Process]) or []
+    tops = [top for process in listed if process.pid is None for top in process.data if top != "/"]
+    found = [conflict.path for conflict in edit.conflicts]
+    return found if all(any(paths.contains(top, path) for top in tops) for path in found) else []
 
 
 def mounts_in_the_way(workspace: WorkspaceHandle, draft: Draft, programs: Programs) -> list[Program]:

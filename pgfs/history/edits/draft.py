@@ -1,7 +1,7 @@
 """A tree being edited in memory."""
 
 import stat
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -75,6 +75,8 @@ class Draft:
         self.found_equal: list[tuple[Attributes, Attributes]] = []
         """For each file that an import leaves unchanged, its attributes here and in the source."""
         self.conflicts: list[Conflict] = []
+        self.overruled: Sequence[str] = ()
+        """The paths at which an undo wins its conflicts, since a service wrote them as it was stopped."""
         self.ignored: list[str] = []
         self.repositories_left: list[str] = []
         self.git_notes: list[str] = []

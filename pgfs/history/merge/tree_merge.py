@@ -98,9 +98,9 @@ async def replay(draft: Draft, before: int, after: int, preferred: Side | None) 
 
     The tree's drivers do not apply: one that picks a side would drop later work, or this change, without a conflict.
     """
-    await _draft(
-        draft, after, {b"": before}, MergeOptions(preferred, True, reads_rules=False, texts=AdjacentLineMerger)
-    )
+    choices: dict[str, Side] = dict.fromkeys(draft.overruled, "theirs")
+    options = MergeOptions(preferred, True, reads_rules=False, texts=AdjacentLineMerger, choices=choices)
+    await _draft(draft, after, {b"": before}, options)
     draft.detail = Detail(base=before)
 
 
