@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from pgfs.cli import output
 from pgfs.errors import UsageError
+from pgfs.model.databases import described
 from pgfs.model.steps import Step
 from pgfs.util.text import shortened
 
@@ -41,4 +42,5 @@ def row(step: Step, generated: int = 0) -> tuple[object, ...]:
     started = output.moment(step.started_at)
     files = "thinned" if step.files is None else str(step.files - generated)
     files += f" (+{generated:,} generated)" * bool(generated)
+    files += "".join(f", {described(name)}" for name in step.databases)
     return step.step, step.task, started, step.actor, status, step.risk, files, step.tool, shortened(step.subject)

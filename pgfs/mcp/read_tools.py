@@ -20,6 +20,7 @@ from pgfs.mcp import results
 from pgfs.mcp.results import change, clipped, given, paged, row, shown
 from pgfs.mcp.tool import Limit, Offset, Tool
 from pgfs.model.branches import BranchSummary
+from pgfs.model.databases import described
 from pgfs.model.git.patches import Patch
 from pgfs.model.history import Entry, LogEntry, Removal
 from pgfs.model.overview import Folded, ref_before
@@ -199,7 +200,8 @@ def _operations(entries: Iterable[LogEntry | Folded[LogEntry]], here: str) -> It
         origin = entry.source or entry.target
         yield row(
             spell(entry.version), moment(entry.at), entry.actor or "?", entry.step and f"step {entry.step}", entry.kind,
-            " -> ".join(shown(path, here) for path in (entry.old_path, entry.path) if path),
+            ", ".join(described(name, entry.change or "modified") for name in entry.databases)
+            or " -> ".join(shown(path, here) for path in (entry.old_path, entry.path) if path),
             origin and f"from {entry.source_branch}@{spell(origin)}",
             ", ".join(f"{number:,} {change}" for change, number in (entry.changes or {}).items()),
             "(rolled back)" * (not entry.in_effect), *(f"[{name}]" for name in entry.savepoints),

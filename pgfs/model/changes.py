@@ -54,6 +54,8 @@ class RollbackSummary(msgspec.Struct, frozen=True):
     paths: int
     exact: bool
     """False if the trees were too far apart to compare quickly. `paths` is then a lower bound."""
+    databases: list[str] = []
+    """The development databases that it changed."""
 
 
 class Rollback(msgspec.Struct, frozen=True):

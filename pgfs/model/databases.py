@@ -20,7 +20,7 @@ SHARED_MARK = "/shared"
 """A step that connects is noted as a reader of the database's directory, and with this ending if it is not alone."""
 
 _NAME, _VARIABLE = re.compile(r"[a-z][a-z0-9_-]{0,29}"), re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_VERBS = {"added": "created", "deleted": "removed"}
+_VERBS = {"added": "created", "created": "created", "deleted": "removed"}
 _TAKEN = re.compile(r"postgres|template[01]|public|none|pg_.*")
 
 

@@ -41,6 +41,8 @@ class LogEntry(msgspec.Struct, frozen=True):
     """For an operation that is a part of an edit, the edit's kind."""
     thinned: bool = False
     """gc has removed the tree at this version."""
+    databases: list[str] = []
+    """The development databases that it changed. A client's commits in a row are one entry, at the database's path."""
 
 
 class Removal(msgspec.Struct, frozen=True):

@@ -29,9 +29,12 @@ class LeftOut:
         self.directories |= other.directories
         self.tracked |= other.tracked
 
+    def without_databases(self) -> "LeftOut":
+        directories = {top: how for top, how in self.directories.items() if not databases.name_in(top)}
+        return LeftOut({path for path in self.files if not databases.name_in(path)}, directories, self.tracked)
+
     def spelled(self) -> list[str]:
-        files = (path for path in self.files if not databases.name_in(path))
-        return [paths.spelled(path) for path in sorted({*files, *self.directories})]
+        return [paths.spelled(path) for path in sorted({*self.without_databases().files, *self.directories})]
 
     def warnings(self, fate: str = "left out") -> list[str]:
         within: defaultdict[bytes | None, list[bytes]] = defaultdict(list)

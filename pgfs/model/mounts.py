@@ -139,3 +139,5 @@ class Status(msgspec.Struct, frozen=True):
     """The development databases whose servers are running."""
     services: list[int] = []
     """The numbers of the services that are running."""
+    changed_databases: list[str] = []
+    """The development databases that differ from the savepoint's."""

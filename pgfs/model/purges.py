@@ -9,7 +9,7 @@ PURGED_PATH = "/(purged)"
 
 RemnantKind = Literal[
     "git-object", "git-pack", "copy", "name", "open", "damaged", "journal", "database", "wal", "backups", "machines",
-    "objects",
+    "objects", "development-database",
 ]  # fmt: skip
 
 

@@ -4,12 +4,16 @@ from datetime import datetime
 
 import msgspec
 
+from pgfs.model.databases import DATA
+from pgfs.model.limits import DATABASES
+
 DAY = 86400
 SHORTEST_DELETED, LONGEST_DELETED = 7 * DAY, 90 * DAY
 
-WINDOWS = ("moments", "hourly", "daily", "deleted", "low", "medium", "high")
+WINDOWS = ("moments", "hourly", "daily", "deleted", "low", "medium", "high", "databases")
 """The fields that `gc --keep` overrides."""
 
+DATABASE_FILES = f"{DATABASES}/*/{DATA}/"
 OBJECT_FILES = "*.o"
 """The rule with this glob applies only to what a compiler wrote."""
 _REBUILT = (
@@ -35,6 +39,8 @@ class Retention(msgspec.Struct, frozen=True):
     """How often a mount runs gc; 0 for never."""
     paths: dict[str, float] = msgspec.field(default_factory=lambda: dict.fromkeys(_REBUILT, 3 * DAY))
     """For each glob, how long the content of its files' earlier versions is kept."""
+    databases: float = 3 * DAY
+    """The same for the data and the write-ahead log of development databases."""
 
 
 class InUse(msgspec.Struct, frozen=True):

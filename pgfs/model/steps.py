@@ -53,6 +53,8 @@ class Step(msgspec.Struct, frozen=True):
     files: int | None
     """The number of paths at which the step left a new version of a file. None once gc has thinned its history."""
     task: int | None = None
+    databases: list[str] = []
+    """The development databases that it wrote to."""
 
     @property
     def subject(self) -> str:

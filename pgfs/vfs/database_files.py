@@ -18,6 +18,7 @@ from pgfs.vfs.reads import NewRead
 from pgfs.vfs.recovery_log import RecoveryLog, RecoveryTable
 
 TOP = DATABASES.encode()
+_SMALL_TABLE = 1 << 20
 _LAYER, BELOW = LAYER.encode(), TOP + b"/"
 
 
@@ -56,11 +57,24 @@ class DatabaseFiles:
 
     def writer(self, handle: Handle, path: bytes) -> Caller:
         """A backend writes the log when its client commits. It writes other files whenever it needs room."""
-        if not ((found := self.backends.get(handle.thread)) and path.startswith(BELOW) and b"/pg_wal/" in path):
+        if not ((found := self.backends.get(handle.thread)) and path.startswith(BELOW)):
             return handle.caller
+        if b"/pg_wal/" not in path:
+            return replace(handle.caller, pid=handle.thread)
         now = self._callers.identify(_Client(found[0]), b"")
         caller = now if now.pid == found[0] else found[1]
         return replace(caller, process=handle.caller.process)
+
+    def is_vital(self, operation: Operation) -> bool:
+        """Whether it goes ahead beyond the quota. A server that cannot write its log cannot delete data either.
+
+        So only a client's statement that enlarges a large table is refused, which PostgreSQL reports as an error.
+        """
+        path = operation.path
+        if not path.startswith(BELOW):
+            return False
+        is_growth = operation.kind == "write" and operation.attributes.size > max(operation.old_size, _SMALL_TABLE)
+        return not (is_growth and b"/data/base/" in path and operation.caller.pid in self.backends)
 
     def admit(self, operation: Operation) -> None:
         """Writes through a handle are not checked again: the check was made when it was opened."""

@@ -99,7 +99,7 @@ class MountState:
             for handle in self.handles.values():
                 if handle.inode == losing_name:
                     self.finish_version(handle, "flush")
-        if self.allowance and kind in _ADDING_DATA and not is_owed:
+        if self.allowance and kind in _ADDING_DATA and not (is_owed or self.database_files.is_vital(operation)):
             self.queue.require_writable()
             self.allowance.require()
         self.queue.append(operation, kind in _ADDING_DATA, is_owed)

@@ -12,9 +12,10 @@ from pgfs.api.history import History, catch_up
 from pgfs.api.reading import overview
 from pgfs.errors import PgfsError, UsageError
 from pgfs.history import usage
+from pgfs.history.databases.timeline import DatabaseTimeline
 from pgfs.history.generated import valuable
 from pgfs.history.generated.classifier import Generated
-from pgfs.model import paths
+from pgfs.model import databases, paths
 from pgfs.model.disk_usage import Grouping, Usage
 from pgfs.model.paths import PathLike
 
@@ -53,6 +54,9 @@ def du(
     if by == "path" and levels > 1 and not expand:
         found = _generated(history, measured(None, False), top)
         whole = {spelled for name, each in found.items() if (spelled := paths.spelled(each.top)) != name}
+    if by == "path" and levels and top == "/":
+        timeline = connection.call(DatabaseTimeline.load(connection.database, history.branch.workspace_id))
+        whole |= set(map(databases.directory_of, timeline.names))
     report = measured(most, totals, sorted(whole))
     if not report.rows:
         raise PgfsError(f"Nothing is stored for {top}, now or in history.", "pgfs du lists the paths that take space")

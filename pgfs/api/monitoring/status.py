@@ -10,10 +10,12 @@ from pgfs.daemon import registry
 from pgfs.daemon.control import protocol
 from pgfs.errors import LockedError, UnavailableError
 from pgfs.history import savepoints
+from pgfs.history.databases.timeline import DatabaseTimeline
 from pgfs.history.edits import rollback
 from pgfs.model.branches import WorkspaceSummary
 from pgfs.model.mounts import Member, MountStatus, Status
 from pgfs.model.sandboxes import Process
+from pgfs.model.versions import not_in_all
 from pgfs.store import quotas, workspaces
 from pgfs.store.content import keyring
 from pgfs.store.log import leases
@@ -52,7 +54,12 @@ def _without_hooks(workspace: WorkspaceHandle) -> Status:
             if (local := _of_mounts(workspace)).problem:
                 return local
         head, latest = call(workspaces.head(database, branch)), call(savepoints.latest(database, branch))
-        since = call(rollback.plan(database, branch, head.version, None)).distance if latest else None
+        since, changed = None, list[str]()
+        if latest:
+            plan = call(rollback.plan(database, branch, head.version, None))
+            timeline = call(DatabaseTimeline.load(database, branch.workspace_id))
+            since = plan.distance - call(timeline.count_housekeeping(not_in_all([plan.old, plan.new])))
+            changed = call(timeline.differing(plan.old, plan.new))
         rescues = call(workspaces.rescue_branches(database, branch.workspace_id))
         elsewhere = _elsewhere(workspace, local.mounts)
         quota = call(quotas.in_force(database, branch.workspace_id))
@@ -63,7 +70,7 @@ def _without_hooks(workspace: WorkspaceHandle) -> Status:
         return msgspec.structs.replace(local, problem=error.cause, hint=error.hint)
     return msgspec.structs.replace(
         local, version=str(head.version), changed_at=head.at, savepoint=latest, operations_since_savepoint=since,
-        rescue_branches=rescues, encrypted=encrypted, quota=quota, elsewhere=elsewhere,
+        rescue_branches=rescues, encrypted=encrypted, quota=quota, elsewhere=elsewhere, changed_databases=changed,
     )  # fmt: skip
 
 

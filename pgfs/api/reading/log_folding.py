@@ -54,7 +54,7 @@ def _paths(entry: E) -> list[str]:
     """An edit or a rollback is a line of its own, whatever it changed."""
     if isinstance(entry, Removal):
         return [entry.path]
-    is_edit = entry.changes is not None or entry.target or entry.via
+    is_edit = entry.changes is not None or entry.target or entry.via or entry.databases
     return [] if is_edit else [path for path in (entry.path, entry.old_path) if path]
 
 

@@ -22,6 +22,7 @@ from pgfs.history.generated.classifier import Generated, GeneratedPaths
 from pgfs.history.journal import steps
 from pgfs.model import paths
 from pgfs.model.changes import Difference, Edit, RepositoryChange
+from pgfs.model.databases import directory_of
 from pgfs.model.overview import Overview
 from pgfs.model.steps import Review, Step
 from pgfs.model.versions import View
@@ -64,13 +65,14 @@ def of_review(history: History, review: Review) -> Overview:
 
 def of_step(history: History, step: Step) -> Overview:
     """Empty for a step that has changed nothing, has not ended, or whose trees gc has thinned."""
+    changed = [Difference(directory_of(name), "modified", "database") for name in step.databases]
     if not (step.files and step.ended_at):
-        return Overview()
+        return Overview(databases=changed)
     try:
         changes = comparison.between(history, f"step:{step.step}^", f"step:{step.step}", step=step.step)
     except (ThinnedError, LockedError):
-        return Overview()
-    return of(history, changes.differences, changes.old, changes.new)
+        return Overview(databases=changed)
+    return of(history, changes.differences + changed, changes.old, changes.new)
 
 
 def generated_by_step(history: History, listed: Sequence[Step]) -> dict[int, int]:

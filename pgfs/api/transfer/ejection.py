@@ -13,12 +13,14 @@ from msgspec.structs import replace
 from pgfs import chdir
 from pgfs.api import discovery, read_checks
 from pgfs.api.agents import hooks
+from pgfs.api.databases import catalog
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.mounts import mounting, unmounting
 from pgfs.api.transfer import import_export
 from pgfs.daemon import mount_table, registry
 from pgfs.daemon.registry import Record
 from pgfs.errors import DamageError, PgfsError
+from pgfs.model.limits import DATABASES
 from pgfs.model.paths import PathLike
 from pgfs.model.progress import Show, unseen
 from pgfs.model.transfers import Move
@@ -57,10 +59,11 @@ def eject(
             read_checks.require_all(workspace.connection, workspace.branch, workspace.caller, "eject")
             workspace.flush()
             version = workspace.history().version("now")
+            staying = _databases_left(workspace)
             if dry_run:
                 tree = import_export.stored_tree(workspace.history(), version)
                 report = _report(record, None, len(tree.entries) - 1, tree.size)
-                return replace(report, dry_run=True, hooks=hooks.clean_up(record, dry_run=True))
+                return replace(report, dry_run=True, hooks=hooks.clean_up(record, dry_run=True), warnings=staying)
             plan = ResumeState(
                 "eject", os.fsencode(path), os.fsencode(durable_io.temporary_sibling(path)), record.server
             )
@@ -73,7 +76,19 @@ def eject(
                         _back_out(plan)
                 raise
         left_behind = list({o.holder.pid: o.holder for o in users}.values())
-        return replace(_finished(plan), left_behind=left_behind, warnings=stray_files.warnings(path, *kept_out))
+        return replace(
+            _finished(plan), left_behind=left_behind, warnings=staying + stray_files.warnings(path, *kept_out)
+        )
+
+
+def _databases_left(workspace: WorkspaceHandle) -> list[str]:
+    server = f"--dsn {quote(workspace.connection.server)} " if workspace.connection.server else ""
+    return [
+        f"Database {name} is not among the plain files. Its data stays in {workspace.branch}. To get a dump:"
+        f' pg_dump "$(pgfs {server}-w {quote(str(workspace.branch))} db url {name})" > {name}.sql'
+        for name, definition in catalog.definitions(workspace.history()).items()
+        if not definition.attached
+    ]
 
 
 def _record_at(path: Path) -> Record:
@@ -98,6 +113,7 @@ def _record_at(path: Path) -> Record:
 def _users(path: Path, force: bool) -> list[directory_users.DirectoryUser]:
     """The programs that use the mount. The shell that runs this command is often one of them, and does not block it."""
     found = directory_users.of(path) if mount_table.at(path) else []
+    found = [each for each in found if f"{DATABASES}/" not in each.holder.path]  # unmounting stops those servers
     if not force and (others := [o for o in found if not o.is_caller or o.use == "writing"]):
         raise PgfsError(f"{path} is in use by {directory_users.named(others)}.", "end that, or cut it off with --force")
     return found

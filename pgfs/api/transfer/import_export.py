@@ -126,7 +126,7 @@ def export(
 def _leave_out_thinned(history: History, version: int, tree: StoredTree, path: str) -> LeftOut:
     connection, workspace, top = history.connection, history.branch.workspace_id, paths.in_tree(path)
     view = connection.call(Trees(connection.database, workspace).view(version))
-    left = connection.call(thinned_files.of_tree(connection.database, workspace, view, top))
+    left = connection.call(thinned_files.of_tree(connection.database, workspace, view, top)).without_databases()
     if top in left:  # the user asked for this directory, so export whatever is left of it
         left = LeftOut(left.files)
     if left:

@@ -6,6 +6,7 @@ import click
 from pgfs.cli import disk_warning, output, values
 from pgfs.cli.options import json_option, open_server, open_workspace, place_options
 from pgfs.cli.parsers import Command
+from pgfs.model import databases, paths
 from pgfs.model.disk_usage import Grouping, Usage
 from pgfs.util import sizes
 
@@ -92,6 +93,8 @@ def _rows(report: Usage, is_whole: bool) -> Iterator[tuple[str, list[str]]]:
     for row in sorted(report.rows, key=lambda row: row.generated):
         figures = (row.frees, row.shared, row.live, row.history, row.metadata)
         name = _UNNAMED[row.kind] if row.name is None else row.name + " (generated)" * row.generated
+        if row.kind == "path" and report.path == "/" and (owner := databases.name_in(paths.in_tree(row.name or ""))):
+            name = f"(database {owner})"
         yield name, [sizes.spell(n) for n in figures if n is not None]
     if report.omitted_rows:
         yield f"({output.count(report.omitted_rows, 'smaller row')}; --all lists them)", [sizes.spell(report.omitted)]

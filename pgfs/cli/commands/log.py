@@ -12,6 +12,7 @@ from pgfs.cli.options import filter_options, json_option, limit_option, open_wor
 from pgfs.cli.parsers import Command
 from pgfs.errors import UsageError
 from pgfs.model import paths
+from pgfs.model.databases import described
 from pgfs.model.history import LogEntry, Removal
 from pgfs.model.overview import Folded, ref_before
 from pgfs.model.versions import spell
@@ -184,6 +185,9 @@ def _lines(entries: Iterable[LogEntry | Folded[LogEntry]], branch: str, expand: 
 
 def _subject(entry: LogEntry) -> str:
     path = f"{entry.old_path} -> {entry.path}" if entry.old_path else entry.path
+    changed = [described(name, entry.change or "modified") for name in entry.databases]
+    if changed and entry.changes is None:
+        return changed[0]
     if entry.changes is None and not entry.target:
         return path
     if entry.kind in ("fork", "rescue"):
@@ -191,7 +195,9 @@ def _subject(entry: LogEntry) -> str:
     if entry.change:
         effect = f"{entry.change} {path}"
     elif entry.changes is not None:
-        effect = ", ".join(f"{count:,} {change}" for change, count in entry.changes.items()) or "no file changed"
+        effect = (
+            ", ".join([f"{count:,} {change}" for change, count in entry.changes.items()] + changed) or "no file changed"
+        )
         effect += f" in {path}" * (path != "/")
     else:
         effect = ""

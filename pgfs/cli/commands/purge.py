@@ -98,7 +98,8 @@ def _summary(done: Purge, is_secret: bool, here: str) -> list[str]:
     counts = (done.rows, "row"), (done.chunks, "chunk"), (done.journal_entries, "journal record")
     listed = ", ".join(output.count(*each) for each in (*counts, (done.attachments, "attachment")) if each[0])
     if not listed:
-        return ["pgfs holds no plain copy of the secret."]
+        has_databases = any(each.kind == "development-database" for each in done.remnants)
+        return [f"pgfs holds no plain copy of the secret{' outside databases' * has_databases}."]
     verb = ("Would overwrite", "Overwrote") if is_secret else ("Would erase", "Erased")
     what = f"the secret in {listed}" if is_secret else listed
     where = ", at these paths:" if done.paths else "."

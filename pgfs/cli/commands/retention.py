@@ -14,6 +14,7 @@ _MEANINGS = {
     "low": "automatic savepoints on a schedule or after a quiet spell",
     "medium": "automatic savepoints after a task",
     "high": "automatic savepoints before something risky",
+    "databases": "every state of a development database",
     "journal": "steps and decisions",
     "every": "how often a mount runs gc (off for never)",
 }

@@ -9,6 +9,7 @@ from pgfs.cli.options import note_warnings, open_workspace, place, place_options
 from pgfs.cli.parsers import Command
 from pgfs.cli.place import note_aftermath, note_programs
 from pgfs.model.changes import Rollback
+from pgfs.model.databases import described
 from pgfs.model.versions import spell
 from pgfs.util.text import age
 
@@ -71,4 +72,6 @@ def _summary_text(done: Rollback) -> str:
     if not summary.exact:
         paths = f"at least {paths}, in {output.count(done.operations_undone + done.operations_restored, 'operation')}"
     steps = f"{output.count(summary.steps, 'step')}, and " if summary.steps else ""
-    return f"{saved}. That took back {steps}the changes to {paths}"
+    return f"{saved}. That took back {steps}the changes to {paths}" + "".join(
+        f"; {described(name)}" for name in summary.databases
+    )

@@ -6,6 +6,7 @@ from pgfs.cli import output
 from pgfs.cli.commands.quota import describe
 from pgfs.cli.options import json_option, open_workspace, place, place_options
 from pgfs.cli.parsers import Command
+from pgfs.model.databases import described
 from pgfs.model.mounts import Status
 from pgfs.model.versions import spell
 from pgfs.util.text import hinted
@@ -41,6 +42,8 @@ def _rows(report: Status) -> Iterator[tuple[str, str]]:
     if report.savepoint:
         since = output.count(report.operations_since_savepoint or 0, "operation")
         yield ("savepoint", f"{report.savepoint.name}, {output.moment(report.savepoint.created_at)}, {since} away")
+    for name in report.changed_databases:
+        yield "", f"{described(name)} since"
     if report.quota:
         yield "quota", describe(report.quota)
     for mount in report.mounts:

@@ -107,7 +107,9 @@ def _describe(step: Step, changes: Overview, is_last: bool) -> None:
         return output.moment(value, precise=True) if isinstance(value, datetime) else value
 
     fields = msgspec.structs.asdict(step).items()
-    rows = [(name.replace("_", " "), text(value)) for name, value in fields if value is not None]
+    rows = [
+        (name.replace("_", " "), text(value)) for name, value in fields if value is not None and name != "databases"
+    ]
     diff = place().command("diff", f"step:{step.step}^", f"step:{step.step}")
     output.table([*rows, ("reads", place().command("steps", str(step.step), "--reads")), ("changes", diff)])
     print_changes(changes, _LISTED_CHANGES, f"{diff} --name-status")

@@ -21,6 +21,7 @@ from pgfs.daemon.registry import Record
 from pgfs.errors import DamageError, NoRoomError, PgfsError, UnavailableError
 from pgfs.history import savepoints
 from pgfs.history.builds.rollback_times import times_for_rollback
+from pgfs.history.databases import timeline
 from pgfs.history.edits import previews, rollback
 from pgfs.history.edits.rollback import RollbackPlan, RollbackRequest, summarised
 from pgfs.history.edits.rollback_sequence import RollbackSequence
@@ -129,6 +130,11 @@ class LiveBranch:
             await self._drain_own_branch()
             view = await self.query(lambda: self._trees.view(tip))
             return await self.query(lambda: savepoints.ensure(self._database, self._branch, view, reason))
+
+    async def is_housekeeping(self, old: int, new: int) -> bool:
+        """Whether nothing but the housekeeping of database servers lies between two versions."""
+        await self.drain()
+        return await self.query(lambda: timeline.is_housekeeping(self._database, self._branch.workspace_id, old, new))
 
     async def write_back(self) -> None:
         """Queues the writes that programs have made through shared mappings."""

@@ -59,7 +59,8 @@ class AutomaticSavepoints:
                 await self._snapshots.take({})
                 head = self._queue.head
                 try:
-                    await self.take("after a quiet spell" if quiet_at <= now else "on schedule", "low", Caller())
+                    if not await self._live.is_housekeeping(self._seen, head):
+                        await self.take("after a quiet spell" if quiet_at <= now else "on schedule", "low", Caller())
                 except PgfsError as error:
                     log.warning("took no savepoint: %s", error.cause)
                 self._seen = head

@@ -9,7 +9,7 @@ from contextlib import aclosing
 from operator import attrgetter
 from typing import NamedTuple
 
-from pgfs.errors import ThinnedError
+from pgfs.errors import DamageError, LockedError, ThinnedError
 from pgfs.history.edits.work_choice import IS_CHOSEN, IS_LATE, WorkChoice
 from pgfs.model import databases, wal
 from pgfs.model.databases import DATA, SERVER_ACTOR
@@ -79,7 +79,7 @@ class Commits:
                         passed, shared = index + 1 if any(each.is_change for each in shared) else passed, []
                     index = max(index, first)
                     shared.append(commit)
-        except ThinnedError:  # then any write may have held a commit
+        except (ThinnedError, LockedError, DamageError):  # then any write may have held a commit
             while await self._more_writes():
                 pass
             for write in self._writes[passed:]:

@@ -108,6 +108,17 @@ class DatabaseTimeline:
         async with aclosing(commits.changes()) as changes:
             return await anext(changes, None) is not None
 
+    async def count_housekeeping(self, versions: View) -> int:
+        """How many of these operations the servers made."""
+        if not self._edits:
+            return 0
+        count: int = await self._database.value(
+            "select coalesce(sum(operations), 0) from unnest($2::int8multirange) stretch,"
+            " pgfs_data.runs($1, lower(stretch), upper(stretch) - 1, '{}') where actor = $3 and edit is null",
+            self._workspace, versions, SERVER_ACTOR,
+        )  # fmt: skip
+        return count
+
     async def differing(self, one: View, other: View) -> list[str]:
         return [name for name in self.names if await self.differs(name, one, other)]
 

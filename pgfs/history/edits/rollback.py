@@ -14,11 +14,13 @@ from msgspec.structs import replace
 from pgfs.errors import PgfsError
 from pgfs.history import refs, savepoints
 from pgfs.history.clauses import CHANGES_TREE
+from pgfs.history.databases.timeline import DatabaseTimeline
 from pgfs.history.journal import effects, restored_effects
 from pgfs.model import previews
 from pgfs.model.branches import Branch
 from pgfs.model.changes import Effect, Rollback, RollbackSummary
 from pgfs.model.left_out import Removals
+from pgfs.model.limits import DATABASES
 from pgfs.model.operations import ROOT, Attributes, Caller, Operation
 from pgfs.model.policy import Policy
 from pgfs.model.refs import Ref
@@ -172,11 +174,13 @@ async def summarised(database: Database, branch: Branch, report: Rollback, known
     saved_at, steps, moves_directory = row
     is_exact = distance(old, new) <= _MOST_COMPARED and not moves_directory
     paths = await (_differing if is_exact else _written)(database, workspace, old, new)
-    return replace(report, summary=RollbackSummary(saved_at, steps, paths, is_exact))
+    changed = await (await DatabaseTimeline.load(database, workspace)).differing(old, new)
+    return replace(report, summary=RollbackSummary(saved_at, steps, paths, is_exact, changed))
 
 
 async def _differing(database: Database, workspace: int, old: View, new: View) -> int:
-    return int(await database.value("select count(*) from pgfs_data.changed_paths($1, $2, $3)", workspace, old, new))
+    query = "select count(*) from pgfs_data.changed_paths($1, $2, $3) where position($4 in path) <> 1"
+    return int(await database.value(query, workspace, old, new, DATABASES.encode()))
 
 
 async def _written(database: Database, workspace: int, old: View, new: View) -> int:
@@ -184,8 +188,8 @@ async def _written(database: Database, workspace: int, old: View, new: View) -> 
     count: int = await database.value(
         """
         select count(*) from (select distinct path from (select path, change from pgfs_data.log_in($1, $2) limit $3) o
-                              where change is not null) written
+                              where change is not null and not path ^@ $4) written
         """,
-        workspace, not_in_all([old, new]), _MOST_READ,
+        workspace, not_in_all([old, new]), _MOST_READ, DATABASES,
     )  # fmt: skip
     return count

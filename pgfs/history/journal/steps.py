@@ -9,21 +9,27 @@ import msgspec
 
 from pgfs.errors import PgfsError
 from pgfs.model.branches import Branch
+from pgfs.model.databases import DATA, DEFINITION
+from pgfs.model.limits import DATABASES
 from pgfs.model.steps import Step, without_content
 from pgfs.model.versions import View
 from pgfs.store.content import keyring
 from pgfs.store.content.ciphers import CLEAR
 from pgfs.store.pg.database import Database, Row
 
-_WITH_FILES = """
+_WITH_FILES = f"""
     select s.id, b.name, s.parent, s.actor, s.agent, s.session, s.delegate, s.call, s.tool, s.command, s.arguments,
            s.arguments_hash, s.prompt, s.model, s.trace_id, s.risk, s.rule, s.savepoint, s.status, s.exit_status,
-           s.result, s.started_at, s.ended_at, ({}), s.task
+           s.result, s.started_at, s.ended_at, ({{}}), s.task,
+           array(select distinct split_part(path, '/', 4) from pgfs_data.log_of_step($1, s.id)
+                 where exists (select from pgfs_data.log_edits($1) where detail -> 'databases' is not null)
+                   and path ^@ '{DATABASES}/' and split_part(path, '/', 5) in ('{DATA}', '{DEFINITION}') order by 1)
     from pgfs_data.step s join pgfs_data.branch b on b.workspace = $1 and b.id = s.branch
     where s.workspace = $1
 """
-_FILES = """
-    with own as (select path, old_path from pgfs_data.log_of_step($1, s.id) where change is not null)
+_FILES = f"""
+    with own as (select path, old_path from pgfs_data.log_of_step($1, s.id)
+                 where change is not null and not path ^@ '{DATABASES}/')
     select path from own except select old_path from own
 """
 _ON_BRANCH = """(s.branch = $2 or s.branch < $2 and exists (

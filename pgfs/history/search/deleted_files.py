@@ -13,6 +13,7 @@ from pgfs.history.trees.tree_reader import kind_of
 from pgfs.model import paths
 from pgfs.model.branches import Branch
 from pgfs.model.history import Removal
+from pgfs.model.limits import DATABASES
 from pgfs.model.versions import first_version, segment_of, spell
 from pgfs.store.pg.database import Database, Row
 
@@ -145,7 +146,8 @@ class Reader:
 
     async def _fetch(self, query: str, versions: int | list[int]) -> list[Row]:
         place = self._branch.workspace_id, self._branch.id
-        return await self._database.fetch(query, *place, versions, self._tops, self._wanted.kinds or None)
+        rows = await self._database.fetch(query, *place, versions, self._tops, self._wanted.kinds or None)
+        return [row for row in rows if not paths.contains(DATABASES, row["path"])]
 
 
 async def removals(database: Database, branch: Branch, wanted: LogSelection) -> AsyncIterator[list[Removal]]:

@@ -9,18 +9,20 @@ from msgspec.structs import replace
 
 from pgfs.errors import PgfsError
 from pgfs.history import refs
+from pgfs.history.databases.log_entries import DatabaseEntries
 from pgfs.history.search import log_selection
 from pgfs.history.search.log_selection import LogSelection
 from pgfs.history.trees import content_equality
 from pgfs.model.branches import Branch
 from pgfs.model.edits import Detail
 from pgfs.model.history import LogEntry
-from pgfs.model.limits import ASIDE_PREFIX
+from pgfs.model.limits import ASIDE_PREFIX, DATABASES
 from pgfs.model.refs import Ref
 from pgfs.store.pg.database import Database, Row
 from pgfs.util.ranges import Ranges
 
 _ATTRIBUTE_KINDS = ("chmod", "chown", "setxattr")
+_NO_DETAIL = Detail()
 _ASIDE = "/" + ASIDE_PREFIX
 
 
@@ -49,6 +51,12 @@ async def head(database: Database, branch: Branch) -> int:
 
 async def entries(database: Database, branch: Branch, wanted: LogSelection) -> AsyncIterator[list[LogEntry]]:
     """A page at a time."""
+    summary = DatabaseEntries(is_newest_first=not wanted.oldest_first)
+    async for page in _entries(database, branch, wanted):
+        yield summary.of(page) if wanted.path == "/" else page
+
+
+async def _entries(database: Database, branch: Branch, wanted: LogSelection) -> AsyncIterator[list[LogEntry]]:
     edit: _EditSummary | None = None
     async for versions in log_selection.pages(database, branch, wanted):
         rows = await _rows(database, branch, versions, wanted)
@@ -119,7 +127,7 @@ def _counted_change(row: Row) -> str | None:
 
 
 def _entry(row: Row, path: str) -> LogEntry:
-    reverses = Detail.decode(row["detail"]).reverses if row["detail"] else None
+    detail = Detail.decode(row["detail"]) if row["detail"] else _NO_DETAIL
     source = None if row["source"] is None else str(row["source"])
     starts_segment, effect = row["starts_segment"], row["effect"]
     return LogEntry(
@@ -130,7 +138,8 @@ def _entry(row: Row, path: str) -> LogEntry:
         source=None if starts_segment else source,
         source_branch=row["source_branch"],
         source_savepoint=row["source_savepoint"],
-        reverses=None if reverses is None else str(reverses),
+        reverses=None if detail.reverses is None else str(detail.reverses),
+        databases=list(detail.databases),
         changes=None if row["changes"] is None else dict(sorted(row["changes"])),
         via=row["via"],
         thinned=row["thinned"],
@@ -171,7 +180,7 @@ async def _rows(database: Database, branch: Branch, versions: list[int], wanted:
                    select (change, count(*)) from (
                        select case when p.kind = any ($6) then 'modified' else p.change end as change
                        from pgfs_data.log_in($1, multirange(int8range(o.version, o.version + o.span, '(]'))) p
-                       where p.kind <> 'rename' or strpos(p.path, $7) = 0
+                       where (p.kind <> 'rename' or strpos(p.path, $7) = 0) and not p.path ^@ '{DATABASES}/'
                    ) parts where change is not null group by change
                ) end as changes,
                case when s.replaced is not null and $4 <> '/' then (

@@ -6,6 +6,8 @@ from itertools import islice
 import msgspec
 
 from pgfs.model.branches import Branch
+from pgfs.model.databases import DEFINITION, SERVER_ACTOR
+from pgfs.model.limits import DATABASES, LAYER
 from pgfs.store.pg.database import Database
 
 LAST_VERSION = (1 << 63) - 2
@@ -35,6 +37,14 @@ _WANTED = """
 """
 # A program's own writes are listed as they would be in a mount, without the operation that opens their edit.
 _NO_OPENING = "and (o.kind <> 'edit' or 'edit' = any ($6))"
+# Of a database's files, only a client's writes to its log are listed, and the making or removal of its definition.
+# An operation that has a savepoint is found too, for that name's sake.
+_NO_HOUSEKEEPING = f"""
+    and (o.path is null or not (o.path ^@ '{DATABASES}' or o.path = '{LAYER}' and o.process = 'pgfs')
+         or o.process is distinct from 'pgfs' and o.actor is distinct from '{SERVER_ACTOR}'
+         or o.path like '{DATABASES}/%/{DEFINITION}' and o.change is not null
+         or o.version = any (array(select version from pgfs_data.savepoints_of($1, $2))))
+"""
 _OR_ITS_EDIT = "or (select e.kind from pgfs_data.edit_around($1, o.version) e) = any ($6)"
 _EDIT_PARTS = """
     (select coalesce(range_agg(int8range(version, version + span, '(]')), '{}') from pgfs_data.log_edits($1)
@@ -98,6 +108,7 @@ async def pages(database: Database, branch: Branch, wanted: LogSelection) -> Asy
             yield page
         if len(found) < count:
             return
+        count = max(count, min(2 * count, PAGE))  # many operations on a database make one entry
         after, until = (found[-1], until) if wanted.oldest_first else (after, found[-1] - 1)
 
 
@@ -110,7 +121,7 @@ def _everywhere(wanted: LogSelection) -> str:
                   order by stretch {order}) stretches,
                  lateral (select o.version from pgfs_data.log_{direction}($1, lower(stretch), upper(stretch) - 1) o
                           where {_WANTED.format(or_its_edit=_OR_ITS_EDIT * wanted.expand)}
-                                {_NO_OPENING * (not wanted.expand)} limit $7) o
+                                {_NO_OPENING * (not wanted.expand)} {_NO_HOUSEKEEPING} limit $7) o
             order by stretch {order}, o.version {order} limit $7)
     """
 

@@ -4,7 +4,8 @@ import stat
 from collections import defaultdict
 
 from pgfs.history.timeline.branch_segments import LAST_IN_TALLY, BranchSegments
-from pgfs.model import paths
+from pgfs.model import databases, paths
+from pgfs.model.limits import DATABASES
 from pgfs.model.timeline import Event, Work
 from pgfs.store.pg.database import Row
 
@@ -71,6 +72,8 @@ async def describe(segments: BranchSegments, events: list[Event]) -> None:
             rows, blocks = await _widened(segments, event, rows, min(budget, _BLOCKS_AN_EVENT))
             budget -= blocks
         event.work.paths = _net_changes(rows)
+        if event.work.paths and all(paths.contains(DATABASES, path) for path in event.work.paths):
+            event.work.is_sample &= bool(event.work.changes) and event.kind != "edit"
 
 
 def _is_crowded(rows: list[Row]) -> bool:
@@ -123,7 +126,9 @@ def _net_changes(rows: list[Row]) -> dict[str, str]:
     removed: set[bytes] = set()
     for row in rows:
         kind, change, path, old_path = row["kind"], row["change"], row["path"], row["old_path"]
-        if old_path and kind == "rename":
+        if paths.contains(DATABASES, path):
+            found |= {databases.directory_of(name): "modified" for name in [databases.name_in(path.encode())] if name}
+        elif old_path and kind == "rename":
             was = found.pop(old_path, None)
             is_new = was == "added" and change != "modified" and path not in found
             found[path] = "added" if is_new else found.get(path, "modified") if was == "added" else "renamed"

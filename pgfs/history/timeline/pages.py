@@ -6,7 +6,10 @@ from pgfs.errors import PgfsError
 from pgfs.history.journal import decisions, steps
 from pgfs.history.timeline import bursts, file_changes, in_effect, recorded_events
 from pgfs.history.timeline.branch_segments import TICK, BranchSegments, Era
+from pgfs.model import paths
 from pgfs.model.branches import Branch
+from pgfs.model.databases import SERVER_ACTOR
+from pgfs.model.limits import DATABASES
 from pgfs.model.steps import Step
 from pgfs.model.timeline import Event, Pulse, Timeline
 from pgfs.store.pg.database import Database
@@ -33,12 +36,18 @@ async def page(
             break
         number, before = number - 1, None
     await file_changes.describe(segments, [*events, *earlier])
+    events = [event for event in events if not _is_housekeeping(event)]
     await in_effect.set_fates(segments, [*events, *earlier])
     await recorded_events.find_reversed(segments, events)
     await recorded_events.name_sources(segments, [*events, *(event.reverses for event in events if event.reverses)])
     return Timeline(
         events, cutoff, segments.began_at, segments.versions[-1][1], earlier, number if len(segments.eras) > 1 else None
     )
+
+
+def _is_housekeeping(event: Event) -> bool:
+    in_databases = (paths.contains(DATABASES, path) for path in event.work.paths or "/")
+    return event.kind == "burst" and event.actor == SERVER_ACTOR and all(in_databases)
 
 
 async def of_step(database: Database, branch: Branch, step: Step) -> Event:

@@ -110,3 +110,14 @@ FILES_USING_CHUNKS = f"""
     from used u
 """
 """For each block that uses any of the chunks $2: its inode, those chunks, its present paths, and its last path."""
+DATABASE_INODES = """
+    with recursive down(inode, depth, database) as (
+        select inode, 0, null::bytea from pgfs_data.entry_version where workspace = $1 and directory = $2 and name = $3
+        union
+        select e.inode, least(depth + 1, 2), case when depth = 1 then e.name else database end
+        from down join pgfs_data.entry_version e on e.workspace = $1 and e.directory = down.inode
+        where depth > 0 or e.name = $4
+    )
+    select inode, database from down where depth = 2 and inode is not null
+"""
+"""Each inode that was ever in a database's directory, with its name. $2 is the root, $3 and $4 the way from there."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from pgfs.model import paths
-from pgfs.model.retention import OBJECT_FILES, Retention
+from pgfs.model.retention import DATABASE_FILES, OBJECT_FILES, Retention
 from pgfs.model.versions import View, first_version, segment_of
 from pgfs.policy.globs import Globs
 from pgfs.store.log.leases import RESCUE_WINDOW
@@ -25,7 +25,7 @@ _IS_RECENT = "o.at >= (select lower(pgfs_data.recent({0}))) and o.at <@ (select 
 """The first half is redundant, but an index on the time can serve it."""
 _PIN_GRACE = 900
 """For this many seconds after the clock leaps, the leap does not expire pins, so their holders can renew them."""
-_ROUTINELY_DELETED = Globs([".git/", "*-journal", "*-wal", "*-shm", "*.tmp", "*.swp", "*~"])
+_ROUTINELY_DELETED = Globs([DATABASE_FILES, ".git/", "*-journal", "*-wal", "*-shm", "*.tmp", "*.swp", "*~"])
 """Files that are deleted routinely. Keeping the tree before each deletion would keep nearly every version."""
 
 
@@ -102,6 +102,10 @@ class Planner:
             plan.kept = await self._window(connection, plan, retention.moments if self._thins_trees else None)
             for glob, seconds in retention.paths.items():
                 plan.windows[glob] = await self._window(connection, plan, seconds)
+            if self._thins_trees and (replaced := await self._replaced_databases(connection, plan)) is not None:
+                window = await self._window(connection, plan, retention.databases)
+                plan.windows[DATABASE_FILES] = Ranges([*window, *replaced])
+                plan.kept = Ranges([*plan.kept, *replaced])
             readable = plan.readable()
             if self._tracked and any(window.gaps(*span) for window in plan.windows.values() for span in readable):
                 await self._tracked.add_stored(self._database, self._workspace, Reachability(plan.bases, readable))
@@ -216,6 +220,20 @@ class Planner:
             if first == first_version(number) and replaced:
                 found.add(replaced, replaced + 1)
         return found
+
+    async def _replaced_databases(self, connection: Connection, plan: GcPlan) -> Ranges | None:
+        """The trees that undo a recent rollback, or an edit of a database. None if there was never a database."""
+        recent = _recent(plan, self._retention.deleted)
+        edits = await connection.fetch(
+            "select version - 1, at <@ (select pgfs_data.recent($2)) from pgfs_data.log_edits($1)"
+            " where detail -> 'databases' is not null",
+            self._workspace, recent,
+        )  # fmt: skip
+        if not edits:
+            return None
+        query = "select replaced, true from pgfs_data.rollback where ws = $1 and at <@ (select pgfs_data.recent($2))"
+        rows = edits + await connection.fetch(query, self._workspace, recent)
+        return Ranges((version, version + 1) for version, is_recent in rows if is_recent)
 
     async def _last_of_periods(self, connection: Connection, plan: GcPlan) -> list[int]:
         """The last version of each hour and day, and the one that was the head when the oldest day began."""

@@ -38,6 +38,8 @@ class Masking:
         self.reach = secret.longest - 1
         self.holding: set[bytes] = set()
         """The chunks that contain the whole secret."""
+        self.spared: set[bytes] = set()
+        """Those of them that a database uses."""
         self._ends: dict[bytes, tuple[int, int, int]] = {}
         """Each chunk's length, first byte and last byte. They rule out most boundaries without reading it again."""
         self._replacements: dict[tuple[bytes, tuple[Span, ...]], bytes] = {}
@@ -77,7 +79,7 @@ class Masking:
 
     async def remove_replaced(self) -> None:
         txn, replaced = self._txn, self.holding | {chunk for chunk, _ in self._replacements}
-        txn.report.chunks = len(replaced)
+        txn.report.chunks = len(replaced - self.spared | {chunk for chunk, _ in self._replacements})
         if replaced and not txn.report.dry_run:
             await unused_chunks.remove_unnamed(txn.connection, txn.workspace, replaced)
 
@@ -131,6 +133,8 @@ async def _across_boundaries(txn: PurgeTransaction, masking: Masking) -> dict[tu
     before: list[Row] = []
     async for rows in _blocks(txn):
         inode, generation, number = _key(rows[0])
+        if inode in txn.spared:
+            continue
         if before and _key(before[0]) != (inode, generation, number - 1):
             before = []
         if before or len(rows) > 1 or len(rows[0]["slices"]) > slices.PACKED_BYTES:
@@ -165,6 +169,10 @@ async def _mask_blocks(txn: PurgeTransaction, masking: Masking, marks: dict[tupl
             own, base = marks.get((row["inode"], row["generation"]), defaultdict()), row["block"] << BLOCK_BITS
             old = slices.unpack(row["version"], row["slices"])
             if not own and masking.holding.isdisjoint(part.chunk for part in old):
+                continue
+            if name := txn.spared.get(row["inode"]):
+                txn.spared_with_secret.add(name)
+                masking.spared |= masking.holding.intersection(part.chunk for part in old)
                 continue
             new = [
                 p._replace(chunk=await masking.replacement(p.chunk, own.get((p.chunk, base + p.start - p.skip))))

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from pgfs.model import paths
+from pgfs.model.limits import DATABASES
 from pgfs.model.purges import Remnant
 from pgfs.store.log import scans
 from pgfs.store.pg.database import Row
@@ -31,7 +32,7 @@ async def _mask_entries(txn: PurgeTransaction, secret: Secret) -> dict[bytes, by
     found: defaultdict[bytes, list[Row]] = defaultdict(list)
     async for page in txn.pages("searching names", scans.ALL_ENTRY_ROWS):
         for row in page:
-            if secret.is_in(row["name"]):
+            if secret.is_in(row["name"]) and not (row["directory"] in txn.spared or row["inode"] in txn.spared):
                 found[row["name"]].append(row)
     renamed: dict[bytes, bytes] = {}
     given: set[bytes] = set()
@@ -85,6 +86,8 @@ class _Log:
             self._txn.paths.add(columns["path"])
 
     def _path(self, text: str) -> str:
+        if paths.contains(DATABASES, text):
+            return text
         secret = self._secret
         path = b"/".join(self._renamed.get(name) or secret.masked(name) for name in paths.as_bytes(text).split(b"/"))
         if ends := [end for _, end in secret.spans(path)]:

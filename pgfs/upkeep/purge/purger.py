@@ -16,7 +16,7 @@ from pgfs.store.log import seals
 from pgfs.store.objects import buckets
 from pgfs.store.pg.database import Connection, Database
 from pgfs.upkeep.objects import object_gc
-from pgfs.upkeep.purge import contents, file_removal, git_objects, journal, names, reads
+from pgfs.upkeep.purge import contents, databases, file_removal, git_objects, journal, names, reads
 from pgfs.upkeep.purge.file_removal import InodesAtPath
 from pgfs.upkeep.purge.secret import Secret
 from pgfs.upkeep.purge.transaction import PurgeTransaction
@@ -72,6 +72,7 @@ async def purge(database: Database, branch: Branch, request: PurgeRequest) -> tu
     async with _transaction(database, workspace, request.loans is None) as connection:
         txn = PurgeTransaction(connection, workspace, cipher, request.loans is None, request.progress)
         transaction_id = None
+        await databases.spare(txn, None if isinstance(target, Secret) else target)
         if isinstance(target, Secret):
             await _purge_secret(txn, branch, target, request)
             actor = actor and target.masked_text(actor)
@@ -140,6 +141,7 @@ async def _purge_secret(txn: PurgeTransaction, branch: Branch, secret: Secret, r
     await names.mask(txn, secret)
     await journal.mask(txn, secret)
     await reads.mask(txn, secret)
+    remnants += databases.remnants(txn)
     remnants[:] = [
         Remnant(each.kind, secret.masked_text(each.detail), each.hint, each.path and secret.masked_text(each.path))
         for each in dict.fromkeys(remnants)
@@ -165,7 +167,7 @@ async def _purge_path(txn: PurgeTransaction, branch: Branch, path: str, request:
     txn.report.remnants += dict.fromkeys(await git_objects.holding_files(txn))
     await reads.remove(txn, path)
     await journal.blank_steps(txn, await file_removal.remove(txn), path)
-    txn.report.remnants.append(_QUOTED)
+    txn.report.remnants += [_QUOTED, *databases.remnants(txn)]
 
 
 async def _present_paths(txn: PurgeTransaction, branch: Branch, inodes: set[int]) -> set[str]:

@@ -61,6 +61,9 @@ class PurgeTransaction:
         self.inodes: set[int] = set()
         """The inodes that the purge affects."""
         self.paths: set[str] = set()
+        self.spared: dict[int, str] = {}
+        """The inodes of development databases, which stay as they are, each with its database's name."""
+        self.spared_with_secret: set[str] = set()
 
     async def fetch(self, query: str, *arguments: object) -> list[Row]:
         """Here, as in execute() and pages(), $1 is the workspace and `arguments` start at $2."""
