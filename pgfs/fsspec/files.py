@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import traceback
 import warnings
 from contextlib import suppress
 from typing import IO, Any
@@ -15,6 +16,9 @@ from pgfs.api.stored_file import StoredFile
 from pgfs.fsspec.os_errors import as_os_errors
 from pgfs.fsspec.transactions import Changes
 from pgfs.model.versions import spell
+
+_CLOSING_REGARDLESS = ("fsspec", "pandas", "pyarrow")
+"""Their `with` blocks call close(), and do not pass an exception on to the file."""
 
 
 class Reader(AbstractBufferedFile):
@@ -74,7 +78,7 @@ class Writer(AbstractBufferedFile):
         self, fs: AbstractFileSystem, path: str, mode: str, upload: Upload, own: Changes | None, autocommit: bool
     ) -> None:
         self._upload: Upload | None = upload
-        self._own, self._pid = own, os.getpid()
+        self._own, self._pid, self._earlier_error = own, os.getpid(), sys.exception()
         super().__init__(fs, path, mode, autocommit=autocommit)
         self.loc = upload.start
 
@@ -93,6 +97,9 @@ class Writer(AbstractBufferedFile):
     def close(self) -> None:
         upload, self._upload, self.closed = self._upload, None, True
         if upload is None:
+            return
+        if (error := sys.exception()) and error is not self._earlier_error and _is_leaving_a_block(error):
+            self.discard()
             return
         try:
             with as_os_errors():
@@ -121,8 +128,25 @@ class Writer(AbstractBufferedFile):
             return
         if sys.is_finalizing():
             warnings.warn(f"{self.path} was never closed, so it was not written.", RuntimeWarning, stacklevel=1)
+        elif self._upload and self.loc == self._upload.start:  # as pyarrow leaves it if it cannot begin to write
+            self.discard()
+            warnings.warn(f"{self.path} was never closed, so it was not emptied.", RuntimeWarning, stacklevel=1)
         else:
             self.close()
+
+
+def _is_leaving_a_block(error: BaseException) -> bool:
+    """Whether this call comes from the end of a library's `with` block that the error is leaving.
+
+    A close() in the user's own `except` or `finally` does not: what they wrote there is meant to be kept.
+    """
+    handler = error.__traceback__ and error.__traceback__.tb_frame
+    return any(
+        frame.f_back is handler
+        and frame.f_code.co_name == "__exit__"
+        and frame.f_globals.get("__name__", "").partition(".")[0] in _CLOSING_REGARDLESS
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
 
 
 class CompressingWriter(io.BufferedIOBase):

@@ -1,6 +1,9 @@
 """The real pandas, pyarrow and DuckDB, on pgfs:// URLs."""
 
+import gc
+
 import duckdb
+import fsspec
 import pandas as pd
 import pyarrow as pa
 import pyarrow.dataset as ds
@@ -35,6 +38,38 @@ def test_pandas(saved, unmounted):
     assert list(pd.read_parquet(f"pgfs://{unmounted}/years", filters=[("year", "=", 2025)]).total) == [2, 4]
     with pytest.raises(OSError, match="only a branch can be changed"):
         orders.to_parquet(f"pgfs://{saved}/data.parquet")
+
+
+def test_a_library_that_fails_leaves_the_file_as_it_was(fs, unmounted):
+    fs.pipe(url := f"pgfs://{unmounted}/f", b"kept")
+    for compression in (None, "gzip"):
+        with pytest.raises(UnicodeEncodeError):
+            pd.DataFrame({"a": ["e", "é"]}).to_csv(url, encoding="ascii", chunksize=1, compression=compression)
+        with pytest.raises(TypeError), fsspec.open(url, "w", compression=compression) as file:
+            file.writelines(["part", None])
+        assert fs.cat(url) == b"kept"
+    table = pa.Table.from_pandas(ORDERS)
+    with pytest.raises(ValueError, match="schema"), pq.ParquetWriter(url, table.schema, filesystem=fs) as writer:  # noqa: PT012
+        writer.write_table(table)
+        writer.write_table(table.drop_columns("year"))
+    with pytest.warns(RuntimeWarning, match="never closed"):  # noqa: PT031
+        with pytest.raises(pa.ArrowNotImplementedError):
+            pd.DataFrame({"a": [{}]}).to_parquet(url)
+        gc.collect()
+    assert fs.cat(url) == b"kept"
+
+
+def test_what_is_written_about_a_failure_is_kept(fs, unmounted):
+    log = fsspec.open(f"pgfs://{unmounted}/log", "w")
+    file = log.open()
+    try:
+        raise KeyError
+    except KeyError:
+        file.write("failed")
+        log.close()
+        with fsspec.open(f"pgfs://{unmounted}/report", "w") as file:
+            file.write("why")
+    assert (fs.cat(f"{unmounted}/log"), fs.cat(f"{unmounted}/report")) == (b"failed", b"why")
 
 
 def test_pyarrow(fs, saved, unmounted):
