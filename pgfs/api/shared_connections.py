@@ -16,7 +16,6 @@ from pgfs.api.history import History
 from pgfs.api.reading.browsing import Browser
 from pgfs.errors import PgfsError, path_error
 from pgfs.model.branches import Branch
-from pgfs.model.operations import Caller
 from pgfs.model.paths import PathLike
 from pgfs.store import workspaces
 from pgfs.store.content import keyring, keys
@@ -50,14 +49,7 @@ def browse(server: ServerConnection, workspace: str, ref: str) -> Browser:
     """An unknown workspace or ref is reported like a missing directory."""
     with _unknown_as_missing(server):
         main = handle.find(server, workspace)
-        return Browser(History(server, main, discovery.tree_path, partial(_caller, main)), ref)
-
-
-def _caller(branch: Branch) -> Caller:
-    """The policy applies if any mount of the workspace, or any open step, takes this process for an agent."""
-    daemons = discovery.daemons(lambda record: record.writes and record.branch.workspace_key == branch.workspace_key)
-    seen = [identity.caller(branch, daemon) for daemon in daemons] or [identity.caller(branch)]
-    return max(seen + identity.steps_elsewhere(branch), key=lambda caller: caller.is_agent)
+        return Browser(History(server, main, discovery.tree_path, partial(identity.caller, main)), ref)
 
 
 def branch_to_change(server: ServerConnection, workspace: str, name: str) -> WorkspaceHandle:

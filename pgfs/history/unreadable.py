@@ -60,7 +60,7 @@ class ReadCheck:
     """Applies the unreadable paths to one command of an agent. Each refusal is logged."""
 
     def __init__(self, database: Database, branch: Branch, caller: Caller, rules: Unreadable) -> None:
-        self._database, self._branch, self._caller, self._rules = database, branch, caller, rules
+        self._database, self._branch, self.caller, self._rules = database, branch, caller, rules
         self._trees = Trees(database, branch.workspace_id)
         self._logged: set[str] = set()
 
@@ -70,12 +70,12 @@ class ReadCheck:
     async def require(self, action: str, files: Mapping[int, str]) -> None:
         """Refuses if any of the files is unreadable. They are given by inode, with their paths."""
         for question in (await self._questions(action, files)).values():
-            await rights.refuse(self._database, self._branch, self._caller, question, _HINT)
+            await rights.refuse(self._database, self._branch, self.caller, question, _HINT)
 
     async def require_movable(self, path: str, is_directory: bool) -> None:
         if objection := self._rules.objection_to_moving(path, is_directory):
             question = Question("path", f"rename {path}", objection)
-            await rights.refuse(self._database, self._branch, self._caller, question, "ask a person to do it")
+            await rights.refuse(self._database, self._branch, self.caller, question, "ask a person to do it")
 
     async def withhold(self, action: str, files: Mapping[int, str]) -> Collection[int]:
         """The inodes that a command must leave out."""
@@ -83,14 +83,14 @@ class ReadCheck:
         for question in questions.values():
             if question.action not in self._logged:
                 self._logged.add(question.action)
-                await decisions.log(self._database, self._branch, self._caller, question, "refused")
+                await decisions.log(self._database, self._branch, self.caller, question, "refused")
         return questions.keys()
 
     async def refuse(self, action: str) -> NoReturn:
         """For an action that could show any file."""
         question = Question("path", action, f"that could show the unreadable paths of {self._branch.workspace}")
         hint = "ask a person to do it; pgfs log, diff, grep and cat show everything else"
-        await rights.refuse(self._database, self._branch, self._caller, question, hint)
+        await rights.refuse(self._database, self._branch, self.caller, question, hint)
 
     async def _questions(self, action: str, files: Mapping[int, str]) -> dict[int, Question]:
         questions = {}

@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,14 +52,17 @@ class _Repository(NamedTuple):
         ]
 
 
-def make(source: Path, destination: Path, name: str, message: str) -> Made:
-    """Both paths are work trees. Only objects and the one ref are written to the destination's repository."""
+def make(source: Path, destination: Path, name: str, message: str, admit: Callable[[list[str]], None]) -> Made:
+    """Both paths are work trees. Only objects and the one ref are written to the destination's repository.
+
+    `admit` is called with the names of the uncommitted files, before git stores any of them.
+    """
     theirs, ours = _Repository.at(source), _Repository.at(destination)
     with tempfile.TemporaryDirectory(prefix="pgfs-git-") as temporary:
         scratch = _Scratch(Path(temporary), theirs, ours)
         ref = scratch.new_ref(name)
         head = _git(source, theirs.directory, "rev-parse", "--quiet", "--verify", "HEAD", may_fail=True).strip()
-        warnings = scratch.stage_all()
+        warnings = scratch.stage_all(admit)
         tree = scratch.git("write-tree").strip()
         is_new = not head or tree != scratch.git("rev-parse", f"{head}^{{tree}}").strip()
         parents = ("-p", head) if head else ()
@@ -109,7 +113,7 @@ class _Scratch:
                 raise PgfsError(f"git cannot have a branch {name} beside the branch {other}.", "give another name")
         return ref
 
-    def stage_all(self) -> list[str]:
+    def stage_all(self, admit: Callable[[list[str]], None]) -> list[str]:
         """As `git add --all`, which would run git inside each submodule, under that one's configuration."""
         words = self.git("diff-files", "--name-status", "-z", "--ignore-submodules=dirty").split("\0")
         changes = list(zip(words[::2], words[1::2], strict=False))
@@ -117,6 +121,7 @@ class _Scratch:
         untracked = self.git("ls-files", "--others", "--exclude-standard", "-z").split("\0")[:-1]
         nested = [path for path in untracked if path.endswith("/")]
         files = [path for change, path in changes if change != "D"] + [p for p in untracked if not p.endswith("/")]
+        admit(files)
         try:
             self.git("update-index", "--add", "--remove", "--replace", "-z", "--stdin", given=_joined(files))
         except PgfsError as error:

@@ -1,6 +1,8 @@
 """An agent gets at an unreadable file in no way, and still reads everything else."""
 
+import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -152,6 +154,32 @@ def test_the_python_api_refuses_an_agent(project, public, monkeypatch):
         with pytest.raises(RefusedError, match="unreadable"):
             tree.copy("config/prod.key", "copy", ref="first")
     assert not (project / "copy").exists()
+
+
+def test_all_that_works_for_a_step_is_bound_like_it(project, public):
+    public.set_policy(POLICY + 'protected = "app.py"\n[agents]\npeople = "ann"\n[review.checks]\nshow = "cat .env"\n')
+    public.fork("try")
+    project.sh("git init -q; git config user.name Ann; git config user.email ann@example.com")
+    assert "as a person" in project.refused("run", "--actor", "ann", "--", "cat", ".env", status=125, env=AGENT)
+    with ThreadPoolExecutor(1) as pool, public.step("tool", actor="bot"):
+        with pytest.raises(RefusedError, match="bot may not read"):
+            pool.submit(public.read, "now", ".env").result()
+        with pytest.raises(RefusedError, match="protected"):
+            pool.submit(public.write, "app.py", "changed").result()
+        for words in (["-w", f"{public.name}/try", "cat", "now", ".env"], ["sql", "select 1"]):
+            done = subprocess.run([sys.executable, "-m", "pgfs", *words], capture_output=True, text=True, timeout=60)
+            assert (done.returncode, done.stdout, "bot may not" in done.stderr) == (3, "", True)
+        assert public.review("try").checks[0].output == f"cat: .env: {DENIED}\n"
+        with pytest.raises(RefusedError, match=r"bot may not commit /\.env"):
+            public.export_git_branch("now", "out")
+    assert public.read("now", ".env") == f"KEY={SECRET}\n".encode()
+
+
+def test_gc_forgets_only_the_former_names(mount, public):
+    mount.sh(f"mkdir secrets; echo {SECRET} | tee .env > secrets/token; sync .pgfs; mv .env env.bak")
+    public.set_policy(POLICY)
+    public.gc(keep=0)
+    assert as_agent(mount, "cat secrets/token env.bak") == f"cat: secrets/token: {DENIED}\n{SECRET}\n"
 
 
 def test_a_reader_and_what_it_starts_get_through(project, public, agents):

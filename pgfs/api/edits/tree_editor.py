@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from pgfs import processes
-from pgfs.api import read_checks, step_reads
+from pgfs.api import identity, read_checks, step_reads
 from pgfs.api.edits import atomic_edit
 from pgfs.api.edits.content_intake import ContentIntake, Data, is_small
 from pgfs.api.handle import WorkspaceHandle
@@ -51,8 +51,10 @@ class TreeEditor:
             workspace.flush()
             base = self._call(appender.base(database, branch))
         self._base = base
+        # An older handle may not know that its mount has steps, one of which may cover this thread.
+        asking = workspace.for_branch(branch) if identity.steps_elsewhere(branch) else workspace
         # The program's own name, as in a mount's log: these are its writes, and not the work of a pgfs command.
-        self._caller = replace(workspace.caller(), process=_process_name())
+        self._caller = replace(asking.caller(), process=_process_name())
         self._draft = Draft(database, branch, self._base.view, "edit", self._caller)
         self._is_open = True
         if previous and left and (left.view, left.purges) == (base.view, base.purges):
@@ -160,15 +162,15 @@ class TreeEditor:
         place, own = self._place(path), self._open()
         found = self._call(file_calls.existing(own, place))
 
-        def identity(draft: Draft, entry: DraftEntry | None) -> tuple[int, Attributes] | bool | None:
+        def state(draft: Draft, entry: DraftEntry | None) -> tuple[int, Attributes] | bool | None:
             if entry is None or entry.inode in draft.bodies:
                 return entry and True
             return entry.inode, replace(entry.attributes, nlink=0, ctime=0, ctime_ns=0, atime=0, atime_ns=0)
 
-        seen = identity(own, found[1])
+        seen = state(own, found[1])
 
         async def confirm(draft: Draft) -> None:
-            if identity(draft, (await file_calls.resolve(draft, place)).entry) != seen:
+            if state(draft, (await file_calls.resolve(draft, place)).entry) != seen:
                 raise _changed_meanwhile(place)
 
         self._calls.append(confirm)

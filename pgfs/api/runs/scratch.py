@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pgfs.agents import sessions
-from pgfs.api import identity
+from pgfs.api import identity, read_checks
 from pgfs.api.branches import rollbacks
 from pgfs.api.edits import atomic_edit
 from pgfs.api.handle import WorkspaceHandle, find
@@ -70,9 +70,12 @@ def scratch_branch(
     `places`.
     """
     connection, name = workspace.connection, f"{purpose}-{uuid.uuid4().hex[:8]}"
+    check = read_checks.of(connection, workspace.branch, workspace.caller)
     connection.call(branches.fork(connection.database, workspace.branch, name, version, workspace.caller()))
     branch = find(connection, f"{workspace.branch.workspace}/{name}")
     environment = {key: value for key, value in os.environ.items() if key != sessions.STEP}
+    if check and check.caller.actor:  # the scratch mount knows nothing of the caller's step
+        environment[sessions.ACTOR] = check.caller.actor
     try:
         if workspace.location or workspace.daemon():
             with run_context(workspace, name, environment) as context:

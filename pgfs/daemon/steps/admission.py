@@ -141,10 +141,10 @@ class Admission:
             assessment, columns, admitted = _examine(policy, proposed)
         objection = _objection(policy, proposed, assessment)
         if (namer := proposed.namer) and policy.binds(Caller(namer, is_agent=True)):
-            is_bound = namer in self._guard_service.pauses or Bounds(policy).has_scope(namer)
-            objection = (
-                f"{namer} has a scope or is paused, so it may not act as another actor" if is_bound else objection
-            )
+            if namer in self._guard_service.pauses or Bounds(policy).has_scope(namer):
+                objection = f"{namer} has a scope or is paused, so it may not act as another actor"
+            elif policy.unreadable and not policy.binds(caller):
+                objection = f"{namer} may not act as a person, who could read the unreadable paths"
         is_paused = caller.actor in self._guard_service.pauses
         must_wait = is_paused or (assessment.risk == "critical" and not proposed.is_approved)
         is_plain = not (objection or must_wait or supervisors or assessment.risk in ("high", "critical"))
