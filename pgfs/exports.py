@@ -36,6 +36,14 @@ from pgfs.model.backups import Backup, DamagedFile, Drill, IncompleteBackupError
 from pgfs.model.branches import BranchSummary, Deletion, Fork, WorkspaceSummary
 from pgfs.model.changes import Conflict, Difference, Edit, Effect, RepositoryChange, Rollback, RollbackSummary
 from pgfs.model.checks import Check, Problem, Seal
+from pgfs.model.database_changes import (
+    DatabaseDiff,
+    DatabaseRestore,
+    DatabaseRows,
+    RowChange,
+    SchemaChange,
+    TableChange,
+)
 from pgfs.model.databases import DevelopmentDatabase
 from pgfs.model.disk_usage import Quota, Usage, UsageRow
 from pgfs.model.edits import Driver, EditConflictError, EditError, InverseError
@@ -75,6 +83,9 @@ __all__ = [
     "ConflictError",
     "DamageError",
     "DamagedFile",
+    "DatabaseDiff",
+    "DatabaseRestore",
+    "DatabaseRows",
     "Decision",
     "Deleted",
     "Deletion",
@@ -126,13 +137,16 @@ __all__ = [
     "Revocation",
     "Rollback",
     "RollbackSummary",
+    "RowChange",
     "Run",
     "Savepoint",
+    "SchemaChange",
     "Seal",
     "Service",
     "StaleError",
     "Status",
     "Step",
+    "TableChange",
     "Task",
     "ThinnedError",
     "Token",

@@ -17,6 +17,7 @@ from pgfs.daemon import registry
 from pgfs.daemon.control import protocol
 from pgfs.errors import LockedError, PgfsError, UsageError
 from pgfs.history import check, refs, savepoints
+from pgfs.history.databases.writers import are_possible
 from pgfs.history.edits import removals, rollback
 from pgfs.history.trees import tree_reader
 from pgfs.history.trees.diff import Comparison
@@ -91,6 +92,10 @@ class History:
     def read_check(self) -> "ReadCheck | None":
         """None if the caller may read every file. Whatever gives out content must ask it first."""
         return read_checks.of(self.connection, self.branch, self._caller)
+
+    @functools.cached_property
+    def has_had_databases(self) -> bool:
+        return self._call(are_possible(self._database, self.branch.workspace_id))
 
     def from_root(self) -> "History":
         """The same history, for paths that begin at the tree's root."""

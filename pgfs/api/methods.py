@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal, ParamSpec,
 from pgfs.api import policy_checks
 from pgfs.api.admin import garbage_collection, objects, purges, tenants, usage
 from pgfs.api.branches import deletion, forks, rollbacks, savepoint_data, savepoints
-from pgfs.api.databases import attachment, catalog
+from pgfs.api.databases import attachment, catalog, queries
+from pgfs.api.databases.diff import diff_database
+from pgfs.api.databases.restore import restore_database
 from pgfs.api.edits import merge_restore_undo, revert_replay, tree_editor
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.history import History
@@ -168,6 +170,9 @@ class WorkspaceMethods(Generic[Mode]):
     databases = Method(on_handle(catalog.list_databases))
     database_url = Method(on_handle(catalog.database_url))
     remove_database = Method(on_handle(catalog.remove_database))
+    query_database = Method(on_handle(queries.query_database))
+    diff_database = Method(_on_history(diff_database))
+    restore_database = Method(on_handle(restore_database))
     status = Method(on_handle(status.status))
     quota = Method(on_handle(quotas.quota))
     set_quota = Method(on_handle(quotas.set_quota))

@@ -16,7 +16,7 @@ from pgfs import __version__, chdir
 from pgfs.api import discovery
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.errors import PgfsError, UsageError, of_system
-from pgfs.mcp import read_tools, results, write_tools
+from pgfs.mcp import database_tools, read_tools, results, write_tools
 from pgfs.mcp.tool import Tool
 
 log = logging.getLogger(__name__)
@@ -38,6 +38,8 @@ TOOLS: dict[str, type[Tool]] = {
         write_tools.ForkTool,
         read_tools.BranchesTool,
         write_tools.MergeTool,
+        database_tools.DbQueryTool,
+        database_tools.DbDiffTool,
     )
 }
 

@@ -1,5 +1,6 @@
 """A tool is a struct: its fields are the arguments, and its docstring is what the model reads."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -30,7 +31,7 @@ class Tool(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @classmethod
     def called(cls) -> str:
-        return cls.__name__.removesuffix("Tool").lower()
+        return re.sub(r"\B(?=[A-Z])", "_", cls.__name__.removesuffix("Tool")).lower()
 
     @classmethod
     def description(cls) -> str:

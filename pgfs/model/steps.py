@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from pgfs.model.changes import Conflict, Difference, Effect, RepositoryChange
+from pgfs.model.database_changes import DatabaseDiff
 
 EDIT_TOOLS = {"Write", "Edit", "MultiEdit", "NotebookEdit", "write_file", "replace", "write", "edit", "Delete"}
 """The tools with which agents change one file."""
@@ -153,3 +154,5 @@ class Review(msgspec.Struct, frozen=True):
     repositories: list[RepositoryChange] = []
     secret_reads: list[Read] = []
     """The well-known secret files that the branch's steps read. They do not keep it from passing."""
+    databases: list[DatabaseDiff] = []
+    """What the branch did to development databases. A merge does not take that."""

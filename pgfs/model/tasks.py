@@ -5,6 +5,7 @@ from datetime import datetime
 import msgspec
 
 from pgfs.model.changes import Difference, RepositoryChange
+from pgfs.model.database_changes import DatabaseDiff
 
 _NAMED_PATHS = 3
 
@@ -35,6 +36,8 @@ class Task(msgspec.Struct, frozen=True):
     repositories: list[RepositoryChange] = []
     resume: str | None = None
     """The agent's command that reopens the task's conversation."""
+    databases: list[DatabaseDiff] = []
+    """How development databases changed from its start to its end, if it wrote to them."""
 
     @property
     def title(self) -> str:
@@ -50,4 +53,5 @@ class Task(msgspec.Struct, frozen=True):
         named += [f"{len(files) - _NAMED_PATHS:,} more"] * (len(files) > _NAMED_PATHS)
         named += [f"{self.generated:,} generated"] * bool(self.generated)
         named += [f"git: {each.events[0]}" for each in self.repositories[:1] if each.events]
+        named += [each.summary for each in self.databases]
         return ", ".join(named) or "none"

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from pgfs.api.databases import summaries
 from pgfs.api.history import History
 from pgfs.api.reading import overview
 from pgfs.api.steps.task_journal import listed
@@ -30,4 +31,5 @@ def summarised(history: History, task: Task) -> Task:
     return replace(
         task, changes=found.shown, generated=sum(sum(fold.changes.values()) for fold in found.folds),
         folded=list(found.folded_lines(_MOST_FOLDS)), repositories=found.repositories,
+        databases=summaries.of_task(history, task.task),
     )  # fmt: skip

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from pgfs import config
 from pgfs.api import policy_checks
+from pgfs.api.databases import summaries
 from pgfs.api.edits import merge_restore_undo
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.reading import comparison
@@ -99,6 +100,7 @@ def assess(workspace: WorkspaceHandle, ref: str, include_ignored: bool = False) 
     found = Review(
         ref, target.name, str(tip_of(theirs)), False, reasons, changes, conflicts, trespasses, risk,
         [step for step in ran if step.risk in ("high", "critical")], standing, [], repositories, secrets,
+        summaries.between(history, last_shared(ours, theirs), tip_of(theirs)),
     )  # fmt: skip
     return ReviewBasis(found, ours, theirs, in_force)
 

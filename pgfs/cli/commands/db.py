@@ -1,6 +1,6 @@
 import click
 
-from pgfs.cli import output
+from pgfs.cli import output, values
 from pgfs.cli.options import json_option, open_workspace, place, place_options
 from pgfs.cli.parsers import Group
 from pgfs.model.versions import spell
@@ -149,3 +149,101 @@ def remove(name: str, dry_run: bool, as_json: bool) -> None:
         output.say(f"{verb} database {name}. To take that back: {place().command('undo', spell(done.version))}")
     else:
         output.say(f"Would {'detach' if done.address else 'remove'} database {name}.")
+
+
+@db.command()
+@click.argument("name")
+@click.argument("query", required=False)
+@click.option("--at", type=values.REF, metavar="REF", help="Read the database as it was then, or on another branch.")
+@json_option
+@place_options
+def sql(name: str, query: str | None, at: str | None, as_json: bool) -> None:
+    """Run SQL on a database, or open psql.
+
+    QUERY runs in one transaction, and the result of its last statement is printed. With --at, the database is
+    read-only, and the present is not touched.
+
+    Examples:
+        pgfs db sql shop "select count(*) from item"
+        pgfs db sql shop --at "10m ago"
+    """
+    import signal
+    import subprocess
+
+    from pgfs.api.databases import queries
+    from pgfs.cli import query_output
+
+    if query is None:
+        if as_json:
+            raise click.UsageError("--json needs a QUERY.")
+        with queries.psql(open_workspace(), name, at) as (arguments, environment):
+            signal.signal(signal.SIGINT, lambda *_: None)  # it is meant for psql's query
+            status = subprocess.call(arguments, env=environment)
+        raise SystemExit(int(status != 0))
+    result = queries.query_database(open_workspace(), name, query, at=at)
+    if as_json or result.columns:
+        query_output.print_rows(result.columns, result.types, result.rows, as_json)
+    else:
+        output.say(result.status)
+
+
+@db.command()
+@click.argument("name")
+@click.argument("refs", type=values.REF, nargs=-1, metavar="[REF [REF]]")
+@click.option("--rows", is_flag=True, help="Also show each row that was added, changed or deleted.")
+@json_option
+@place_options
+def diff(name: str, refs: tuple[str, ...], rows: bool, as_json: bool) -> None:
+    """Show how a database's schema and rows differ between two refs.
+
+    With no REF, this compares the latest savepoint with now. With one, it compares REF with now.
+
+    Examples:
+        pgfs db diff shop
+        pgfs db diff shop task:last^ task:last --rows
+    """
+    from pgfs.api.databases.diff import diff_database
+    from pgfs.cli.database_output import DiffPrinter
+
+    if len(refs) > 2:
+        raise click.UsageError("At most two refs can be compared.")
+    history, printer = open_workspace().history(), DiffPrinter(name, rows, as_json)
+    if rows:
+        printer.end(diff_database(history, name, *refs, on_row=printer.row))
+    else:
+        with output.progress() as progress:
+            found = diff_database(history, name, *refs, progress=progress)
+        printer.end(found)
+
+
+@db.command()
+@click.argument("name")
+@click.argument("ref", type=values.REF)
+@click.option("--table", "tables", metavar="TABLE", multiple=True, help="Restore only this table. May be repeated.")
+@click.option("--dry-run", is_flag=True, help="Show what would change, and change nothing.")
+@json_option
+@place_options
+def restore(name: str, ref: str, tables: tuple[str, ...], dry_run: bool, as_json: bool) -> None:
+    """Put a database, or some of its tables, back as at REF.
+
+    REF may be on any branch, so this also takes a fork's database. It does all or nothing, and changes no file.
+
+    Examples:
+        pgfs db restore shop try-1
+        pgfs db restore shop task:last^ --table orders
+    """
+    from pgfs.api.databases.restore import restore_database
+    from pgfs.cli import database_output
+
+    with output.progress() as progress:
+        done = restore_database(open_workspace(), name, ref, tables=tables, dry_run=dry_run, progress=progress)
+    what = f"{', '.join(done.tables)} in database {name}" if done.tables else f"database {name}"
+    if as_json:
+        output.json(done)
+    elif done.diff and not done.diff.is_empty:
+        database_output.print_diff(done.diff)
+        output.note(f"Would restore {what} from {ref}. Nothing was changed.")
+    elif done.undo:
+        output.say(f"Restored {what} from {ref}. To take that back: {place().command(*done.undo)}")
+    else:
+        output.say(f"Nothing differs from {ref} in {what}.")

@@ -2,7 +2,7 @@ import shlex
 
 import click
 
-from pgfs.cli import output, step_output, values
+from pgfs.cli import database_output, output, step_output, values
 from pgfs.cli.options import exit_on_signals, json_option, open_workspace, place, place_options
 from pgfs.cli.parsers import Command
 from pgfs.errors import RefusedError
@@ -58,6 +58,7 @@ def _describe(found: Review) -> None:
 
     _heading(f"Changes: {output.count(len(found.changes), 'path')}")
     print_changes(overview.of_review(open_workspace().history(), found), _LISTED_CHANGES)
+    database_output.print_summaries(found.databases, ", which a merge leaves alone")
     if found.conflicts:
         _heading("Conflicts")
         print_conflicts(found.conflicts)

@@ -1,6 +1,6 @@
 import click
 
-from pgfs.cli import output, step_output, values
+from pgfs.cli import database_output, output, step_output, values
 from pgfs.cli.options import json_option, limit_option, open_workspace, place, place_options
 from pgfs.cli.parsers import Command
 from pgfs.errors import UsageError
@@ -74,5 +74,6 @@ def _describe(task: Task) -> None:
         print_changes(Overview(task.changes), _LISTED_PATHS, diff + " --name-status")
     for line in task.folded:
         output.line(output.safe(line))
-    if task.changes or task.folded:
+    database_output.print_summaries(task.databases)
+    if task.changes or task.folded or task.databases:
         output.line()

@@ -2,6 +2,7 @@
 
 import json
 
+from pgfs.api.databases import summaries
 from pgfs.api.reading import comparison, timeline
 from pgfs.api.steps import step_journal, task_journal
 from pgfs.console import diff_layout
@@ -43,23 +44,27 @@ def task(visit: Visit) -> Page:
         shown = diff_layout.lay_out(visit, comparison.of_task(visit.history, found.task))
     except ThinnedError:
         shown = None
-    return Page("task", task=found, shown=shown, steps=step_journal.steps(visit.history, *found.steps[-_LISTED_STEPS:]))
+    steps = step_journal.steps(visit.history, *found.steps[-_LISTED_STEPS:])
+    databases = summaries.of_task(visit.history, found.task) if shown else []
+    return Page("task", task=found, shown=shown, steps=steps, databases=databases)
 
 
 def step(visit: Visit) -> Page:
     visit.needed("number")
     history, number = visit.history, visit.number("number") or 0
     (found,) = step_journal.steps(history, number)
-    shown, is_outlived = None, False
+    shown, is_outlived, databases = None, False, []
     if found.files is not None:
         start, end = (history.version(f"step:{number}{mark}") for mark in ("^", ""))
         last = max(end, timeline.reach(history, number) or end)
         old, new, is_outlived = spell(start), spell(last), last > end and bool(found.ended_at)
         shown = diff_layout.lay_out(visit, comparison.between(history, old, new, step=number))
+        databases = summaries.of_step(history, number, start, last)
     return Page(
         "step",
         step=found,
         shown=shown,
+        databases=databases,
         is_outlived=is_outlived,
         event=timeline.of_step(history, found),
         reads=step_journal.some_reads(history, number, _LISTED_READS),

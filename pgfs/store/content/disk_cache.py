@@ -56,6 +56,19 @@ async def _drop_outdated(database: Database, branch: Branch) -> bytes | None:
     return stamp
 
 
+async def directory(database: Database, branch: Branch) -> Path:
+    """The place for entries that are worked out from the workspace's content from now on. A purge removes it."""
+    made = cache_files.create(branch.workspace_key, _directory_name(await _stamp(database, branch) or b""))
+    await _drop_outdated(database, branch)
+    return made
+
+
+def add(entry: Path, content: bytes) -> None:
+    limits = Limits.from_environment()
+    limit, least_free = (limits.disk_cache_mib or DEFAULT_MIB) * MIB, limits.reserve_mib * MIB
+    cache_files.add(entry.parent, {entry.name: content}, limit, least_free)
+
+
 class DiskCache:
     """One mount's access to the cache. A thread writes the entries. If the cache fails, reads go to the server."""
 

@@ -50,6 +50,6 @@ class Pages:
             statement = await explained(self._connection.prepare(self._query))
             self._cursor = await explained(statement.cursor())
         if page := await explained(self._cursor.fetch(self._count)):
-            widest = max(len(str(row)) + len(row[-1] or "") for row in page[:: len(page) // 8 + 1])
+            widest = max(len(str(row)) for row in page[:: len(page) // 8 + 1])
             self._count = max(1, min(_PAGE_BYTES // widest, _MOST_ROWS, 8 * self._count))
         return page

@@ -14,7 +14,7 @@ from pgfs.store.pg.hosts import describe
 
 _PSQL = "pgfs sql without a query opens psql"
 # Python spells these as PostgreSQL does. The server itself spells every other type.
-_PLAIN_TYPES = frozenset({"text", "varchar", "name", "xml", "int2", "int4", "int8", "bool", "bytea", "json", "jsonb"})
+PLAIN_TYPES = frozenset({"text", "varchar", "name", "xml", "int2", "int4", "int8", "bool", "bytea", "json", "jsonb"})
 
 
 class QueryResult(NamedTuple):
@@ -57,7 +57,7 @@ async def _run(connection: Connection, query: str, as_json: bool) -> QueryResult
         columns = statement.get_attributes()
         if not columns:
             raise PgfsError("That statement returns no columns.", _PSQL)
-        if any(column.type.name not in _PLAIN_TYPES for column in columns):
+        if any(column.type.name not in PLAIN_TYPES for column in columns):
             statement = await connection.prepare(_spelled_by_server(query, columns, as_json))
         types = [column.type.name for column in statement.get_attributes()]
         table = QueryResult([column.name for column in columns], types, [tuple(row) for row in await statement.fetch()])
@@ -79,7 +79,7 @@ def _spelled_by_server(query: str, columns: Sequence[asyncpg.Attribute], as_json
 
 
 def _spelled(column: str, kind: str, as_json: bool) -> str:
-    if kind in _PLAIN_TYPES:
+    if kind in PLAIN_TYPES:
         return column
     if not as_json:
         return f"{column}::text"

@@ -1,0 +1,75 @@
+"""The changes of databases, for the report of a task, a step or a review. Each pair of versions is compared once.
+
+The results stay in the disk cache, which a purge clears. They hold names and counts, but no definitions and no rows.
+"""
+
+import contextlib
+from collections.abc import Collection
+
+import msgspec
+from msgspec.structs import replace
+
+from pgfs.api.history import History
+from pgfs.errors import DamageError, PgfsError
+from pgfs.history.databases import writers
+from pgfs.history.journal import steps, tasks
+from pgfs.model.database_changes import DatabaseDiff
+from pgfs.model.versions import not_in_all, spell
+from pgfs.store.content import disk_cache, keyring
+from pgfs.store.trees import Trees
+
+_DIGEST_BYTES = 32
+
+
+def of_task(history: History, task: int) -> list[DatabaseDiff]:
+    call, database, workspace = history.connection.call, history.connection.database, history.branch.workspace_id
+    if not history.has_had_databases:
+        return []
+    old, new = call(tasks.bounds(database, history.branch, task))
+    return between(history, old, new, call(tasks.family(database, workspace, task)))
+
+
+def of_step(history: History, step: int, old: int, new: int) -> list[DatabaseDiff]:
+    connection = history.connection
+    return between(
+        history, old, new, connection.call(steps.family(connection.database, history.branch.workspace_id, [step]))
+    )
+
+
+def between(history: History, old: int, new: int, by_steps: Collection[int] | None = None) -> list[DatabaseDiff]:
+    """It looks only at the databases that a client or an edit has written to: with `by_steps`, in those steps."""
+    if not history.has_had_databases:
+        return []
+    connection, workspace = history.connection, history.branch.workspace_id
+    trees = Trees(connection.database, workspace)
+    versions = not_in_all([connection.call(trees.view(version)) for version in (new, old)])
+    names = connection.call(writers.among(connection.database, workspace, versions, by_steps))
+    found = (_summary(history, name, old, new) for name in sorted(names))
+    return [each for each in found if not each.is_empty]
+
+
+def _summary(history: History, name: str, old: int, new: int) -> DatabaseDiff:
+    from pgfs.api.databases import catalog, diff
+
+    connection, nothing = history.connection, DatabaseDiff(name, str(old), str(new))
+    try:
+        for version in (old, new) if history.read_check else ():
+            catalog.definitions(history, spell(version))  # refuses a caller who may not read the database
+        cipher = connection.call(keyring.cipher(connection.database, history.branch.workspace_id))
+        entry = None
+        with contextlib.suppress(OSError, DamageError, msgspec.DecodeError):
+            entry = (
+                connection.call(disk_cache.directory(connection.database, history.branch)) / f"db-{name}-{old}-{new}"
+            )
+            stored = entry.read_bytes()
+            return msgspec.json.decode(cipher.decode(stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]), type=DatabaseDiff)
+        found = diff.between(history, name, old, new) or nothing
+    except PgfsError as error:
+        return replace(nothing, error=error.cause)
+    bare = [each if each.change == "renamed" else replace(each, old=None, new=None) for each in found.schema]
+    found = replace(found, schema=bare)
+    if entry:
+        digest = cipher.hash(content := msgspec.json.encode(found))
+        with contextlib.suppress(OSError):
+            disk_cache.add(entry, digest + cipher.encode(digest, content))
+    return found
