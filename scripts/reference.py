@@ -86,6 +86,7 @@ SHAPES = {
     "db url": msgspec.defstruct("DatabaseUrl", [("url", str)]),
     "db list": list[databases.DevelopmentDatabase],
     "db remove": databases.DevelopmentDatabase,
+    "db sql": list[dict[str, typing.Any]],
     "db diff": database_changes.DatabaseDiff,
     "db restore": database_changes.DatabaseRestore,
     "quota": disk_usage.Quota,

@@ -18,8 +18,8 @@ COMMANDS = frozenset({
 })  # fmt: skip
 """The commands that a sandbox may run. None touches a host file or runs a host program, except by _OPTIONS."""
 _OPTIONS = frozenset({"--attach", "--processes", "--mount", "--driver", "--inverse", "--from"})
-_DB_COMMANDS = frozenset({"create", "url", "list", "remove"})
-"""The others run SQL as a superuser, or reach a database outside the branch."""
+_DB_COMMANDS = frozenset({"create", "url", "list", "remove", "sql", "diff", "restore"})
+"""The others reach a database outside the branch."""
 
 
 def relay(directory: str, arguments: list[str]) -> int:

@@ -22,6 +22,7 @@ def test_the_tools_and_their_hints(agent):
     kinds = {tool.name: (tool.annotations.read_only_hint, tool.annotations.destructive_hint) for tool in tools}
     assert kinds == {
         **dict.fromkeys(["savepoints", "tasks", "steps", "log", "diff", "read", "ls", "branches"], (True, False)),
+        **dict.fromkeys(["db_query", "db_diff"], (True, False)),
         **dict.fromkeys(["savepoint", "fork"], (False, False)),
         **dict.fromkeys(["restore", "revert", "undo", "merge"], (False, True)),
     }

@@ -4,12 +4,12 @@ import contextlib
 import shlex
 from collections.abc import Iterator
 
-from pgfs.api import identity, policy_checks
+from pgfs.api import identity
 from pgfs.api.databases import past, present
 from pgfs.api.databases.session import Session
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.steps import step_journal
-from pgfs.errors import PgfsError, RefusedError
+from pgfs.errors import PgfsError, RefusedError, UnavailableError
 from pgfs.model import paths
 from pgfs.model.database_changes import DatabaseRows
 from pgfs.model.dsn import Dsn
@@ -25,10 +25,14 @@ def query_database(workspace: WorkspaceHandle, name: str, query: str, *, at: str
     query = paths.storable(query)
     with contextlib.ExitStack() as held:
         dsn = held.enter_context(_reached(workspace, name, at))
-        if at is None and _is_bound(workspace):  # the policy's rules for SQL are written for psql
+        if is_confined := at is None and present.is_confined(
+            workspace
+        ):  # the policy's rules for SQL are written for psql
             command = shlex.join(["psql", name, "-c", query])
             held.enter_context(step_journal.step(workspace, "db sql", command=command))
         session = held.enter_context(Session(workspace.connection, dsn, {}))
+        if is_confined and session.value("show is_superuser") != "off":
+            raise UnavailableError("The database was rolled back while the query began.", "run it again")
         try:
             return session.call(development_sessions.explained(development_queries.run(session.link, query)))
         except PgfsError as error:
@@ -41,7 +45,7 @@ def query_database(workspace: WorkspaceHandle, name: str, query: str, *, at: str
 def psql(workspace: WorkspaceHandle, name: str, at: str | None = None) -> Iterator[tuple[list[str], dict[str, str]]]:
     """The arguments and the environment that start psql on the database. They work during the block."""
     identity.forbid_in_sandbox("open psql outside it")
-    if at is None and _is_bound(workspace):
+    if at is None and present.is_confined(workspace):
         raise RefusedError("The policy must see an agent's SQL.", f"give it as an argument: pgfs db sql {name} QUERY")
     program = binaries.psql()
     with _reached(workspace, name, at) as dsn:
@@ -59,7 +63,3 @@ def _reached(workspace: WorkspaceHandle, name: str, at: str | None) -> Iterator[
         if not found:
             raise PgfsError(f"{at} has no database {name!r}.", "pgfs db list")
         yield found.dsn
-
-
-def _is_bound(workspace: WorkspaceHandle) -> bool:
-    return policy_checks.in_force(workspace).policy.binds(workspace.caller())
