@@ -22,7 +22,7 @@ def test_a_sandbox_migrates_its_own_database_and_is_no_superuser(shop, mount, ma
     assert "denied" in inside("select pg_read_file('PG_VERSION')", shop.url, status=1)
     for url in (tcp, shop.url):
         assert "may log in only as shop" in inside("select 1", url.replace("//shop@", "//postgres@"), status=2)
-    for url in (f"{shop.url}&port=5433", f"{shop.url}/shop"):  # the sockets that pgfs itself uses
+    for url in (f"{shop.url}&port=1", f"{shop.url}/shop"):  # the sockets that pgfs itself uses
         assert "No such file" in inside("select 1", url, status=2)
 
     for number, url in enumerate((tcp, shop.url)):

@@ -13,7 +13,7 @@ from pgfs.model.branches import Branch
 from pgfs.store.locks import locked
 from pgfs.util.socket_paths import linked_directory
 
-PORT, EXACT_PORT = 5432, 5433
+PORT, EXACT_PORT = 5432, 1  # a PGPORT that is set for another server must not lead to the second
 """In the names of the proxy's sockets. At the second, a client in a fork is not sent to the fork's own database."""
 PROXY, TCP_PROXY, SANDBOX_PROXY = "db-proxy", "db-proxy-tcp", "db-proxy-sandbox"
 TCP = "db-tcp"
