@@ -8,7 +8,7 @@ from typing import NamedTuple
 CONTROL_FILE, DIRECTORY = "global/pg_control", "pg_wal"
 
 _PAGE = 8192
-_CHECKPOINT = struct.Struct("=40xQI12xI")  # in pg_control: where recovery starts, the timeline, the next transaction
+_CHECKPOINT = struct.Struct("=40xQI12xQ")  # in pg_control: where recovery starts, the timeline, the next transaction
 _PAGE_HEADER = struct.Struct("=2xH4xQ")  # flags, address
 _CONTINUES, _LONG_HEADER = 1, 2
 _RECORD = struct.Struct("=IIQBB6x")  # length, transaction, previous record, kind, resource manager
@@ -31,11 +31,17 @@ class Commit(NamedTuple):
     """False if the transaction only gathered statistics or locked rows."""
 
 
+def next_transaction(control: bytes) -> int:
+    """As of the last checkpoint, with the count of wraparounds in its upper half."""
+    return int(_CHECKPOINT.unpack_from(control)[2])
+
+
 class WalReader:
     """Reads on from a checkpoint. Feed it the file that `wanted()` names, until that has no more."""
 
     def __init__(self, control: bytes, segment_bytes: int) -> None:
-        self._position, self._timeline, self._first_new = _CHECKPOINT.unpack_from(control)
+        self._position, self._timeline, following = _CHECKPOINT.unpack_from(control)
+        self._first_new = following & 0xFFFF_FFFF
         self._size = segment_bytes
         self._previous: int | None = None
         self._start, self._missing, self._record = 0, 0, b""

@@ -1,6 +1,6 @@
 """Finds the pages of a table that may hold different rows in two recovered copies of one server.
 
-A page holds the same rows in both if it came from the same writes, recovery has touched it in neither, and the
+A page holds the same rows in both if it came from the same writes, recovery has visited it in neither, and the
 transactions that it can mention ended alike. All other pages must be read.
 """
 
@@ -39,12 +39,12 @@ class ChangedPages:
         if not (old and new and old_oid == new_oid and self._ended_alike):
             return False
         files = [
-            {name: (node.stored, node.size, node.intact, bool(node.pages)) for name, node in tree.entries(top).items()
-             if _RELATION_FILE.fullmatch(name)}
+            {name: (node.stored, node.size, node.intact, bool(node.visited()))
+             for name, node in tree.entries(top).items() if _RELATION_FILE.fullmatch(name)}
             for tree, top in zip(self._trees, (old, new), strict=True)
         ]  # fmt: skip
         inodes = [stored[0] for stored, *_ in files[0].values() if stored]
-        is_recovered = any(is_written for *_, is_written in files[0].values())
+        is_recovered = any(is_visited for *_, is_visited in files[0].values())
         return files[0] == files[1] and not is_recovered and not self._stamped(inodes)
 
     def ranges(self, path: str) -> list[range] | None:
@@ -69,7 +69,7 @@ class ChangedPages:
             return list(range(end))
         is_same_size = old.size == new.size == old.intact == new.intact
         shared = end if is_same_size else min(old.intact, new.intact) >> BLOCK_BITS
-        recovered = {page // _PAGES_PER_BLOCK for node in (old, new) for page in list(node.pages)}
+        recovered = {page // _PAGES_PER_BLOCK for node in (old, new) for page in node.visited()}
         written = self._written(*_content(old), shared) if self._stamped([old.stored[0]]) else ()
         return sorted({*range(shared, end), *recovered, *written})
 
@@ -85,7 +85,7 @@ class ChangedPages:
 
     @functools.cached_property
     def _ended_alike(self) -> bool:
-        """False if a transaction was under way in one copy, and has committed in the other."""
+        """False if a transaction spans the checkpoint of one copy, and has committed only in the other."""
         if self._next >> 32:  # the numbers have wrapped around
             return False
         for first in range(0, self._next, _STATUSES_PER_FILE):

@@ -12,11 +12,10 @@ from pgfs.api.databases import catalog, snapshot_server
 from pgfs.api.databases.scratch_mount import ScratchMount
 from pgfs.api.databases.scratch_server import scratch_server
 from pgfs.api.databases.scratch_tree import ScratchTree
-from pgfs.api.databases.session import Session
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.history import History
 from pgfs.errors import PgfsError
-from pgfs.model import databases
+from pgfs.model import databases, wal
 from pgfs.model.dsn import Dsn
 from pgfs.model.versions import spell
 from pgfs.store.content import keyring
@@ -29,7 +28,7 @@ class PastDatabase(NamedTuple):
     tree: ScratchTree | None = None
     """The server's files, if they are those of history. A diff then reads only the pages that differ."""
     next_transaction: int = 0
-    """Those files mention only transactions before this one."""
+    """At the last checkpoint. Recovery has visited every page that this transaction or a later one wrote."""
 
 
 @contextlib.contextmanager
@@ -61,13 +60,15 @@ def _recovered(history: History, name: str, version: int, major: int) -> Iterato
     with _file_of_pages(history) as pages, scratch_server(major) as server:
         tree = ScratchTree(connection, workspace, view, top, pages)
         tree.entries(tree.root).pop(b"postmaster.pid", None)  # it names the present's server
+        if not ((control := tree.find(wal.CONTROL_FILE)) and control.size):
+            raise PgfsError(f"Database {name} has no control file at {spell(version)}.", "try another ref")
+        following = wal.next_transaction(tree.read(control, 0, control.size))
         mount = ScratchMount(tree)
         try:
             mount.mount(server.data)
             server.start()
-            with Session(connection, server.dsn("template1")) as session:
-                following = session.value("select pg_snapshot_xmax(pg_current_snapshot())::text")
-            yield PastDatabase(server.reader(connection, name, name), tree, int(following))
+            tree.is_recovering = False
+            yield PastDatabase(server.reader(connection, name, name), tree, following)
         except PgfsError as error:
             raise mount.failure or error from None
 

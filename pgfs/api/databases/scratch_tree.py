@@ -30,9 +30,14 @@ class Node:
         """Truncation has dropped the stored bytes beyond `intact`."""
         self.pages: dict[int, int] = {}
         """For each written page, its offset in the file of pages."""
+        self.recovered: set[int] = set()
+        """The pages that recovery has read."""
         self.entries: dict[bytes, Node] | None = None if stored else {}
         self.users = 1
         """Its names and its open handles."""
+
+    def visited(self) -> set[int]:
+        return self.recovered.union(list(self.pages))
 
 
 class ScratchTree:
@@ -41,7 +46,7 @@ class ScratchTree:
     ) -> None:
         self.connection, self.view, self.trees = connection, view, Trees(connection.database, workspace)
         self.root = Node(1, "data", stat.S_IFDIR, top)
-        self.nodes = {1: self.root}
+        self.nodes, self.is_recovering = {1: self.root}, True
         self._numbers, self._pages, self._offsets = itertools.count(2), pages, itertools.count(0, PAGE)
         self._free: list[int] = []
         self._files: OrderedDict[Node, StoredFile] = OrderedDict()
@@ -94,6 +99,8 @@ class ScratchTree:
     def read(self, node: Node, offset: int, length: int) -> bytes:
         end, found = min(offset + length, node.size), bytearray()
         pages = range(offset // PAGE, -(-end // PAGE))
+        if self.is_recovering:
+            node.recovered.update(pages)
         if offset < node.intact and not all(page in node.pages for page in pages):
             found += self._stored_file(node).read(offset, min(end, node.intact) - offset)
         found += bytes(max(end - offset, 0) - len(found))
