@@ -83,6 +83,7 @@ SHAPES = {
     "drills": list[backups.Drill],
     "du": disk_usage.Usage,
     "db create": databases.DevelopmentDatabase,
+    "db attach": databases.DevelopmentDatabase,
     "db url": msgspec.defstruct("DatabaseUrl", [("url", str)]),
     "db list": list[databases.DevelopmentDatabase],
     "db remove": databases.DevelopmentDatabase,

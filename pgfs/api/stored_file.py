@@ -14,8 +14,8 @@ from pgfs.model.operations import Attributes
 from pgfs.model.versions import View, tip_of
 from pgfs.store.trees import Trees
 
-_BLOCKS_PER_QUERY = 2
-_BLOCKS_AHEAD = 6
+_BLOCKS_PER_QUERY = 4  # object storage charges for each request
+_BLOCKS_AHEAD = 8
 _BLOCKS_KEPT = 16
 
 

@@ -17,8 +17,8 @@ class DatabaseRows(msgspec.Struct, frozen=True):
 
     columns: list[str]
     types: list[str]
-    rows: list[tuple[str | int | float | bool | bytes | None, ...]]
-    """A value of any other type is the text that PostgreSQL prints for it."""
+    rows: list[tuple[Any, ...]]
+    """Each value is an int, float, bool, bytes or None, or else the text that PostgreSQL prints for it."""
     status: str
     """Such as "UPDATE 3"."""
 

@@ -43,18 +43,23 @@ def test_a_command_prints_and_exits_as_in_its_own_process(served):
     commands = [
         "log --json", "diff first", "diff --stat first -- é", "cat first é", "ls now ..", "blame é", "savepoints",
         "rollback --dry-run --json", "savepoint first", "savepoint a b", "rollback nowhere", "rollback --help",
-        "-C /nowhere status", "-w nothing log", "savepoint --attach missing", "log --limit x",
+        "-C /nowhere status", "-w nothing log", "savepoint --expires soon", "log --limit x",
     ]  # fmt: skip
     for words in map(shlex.split, commands):
         options = {"cwd": served / "sub", "env": {"TZ": "Asia/Tokyo"}}
         assert run(served, *words, **options) == (True, *run(served, *words, program=PGFS, **options)[1:]), words
 
 
-def test_a_worker_has_the_clients_input_directory_umask_and_priority(served):
-    script = 'umask 027; cd ..; echo notes | "$@" -C work savepoint kept --attach notes=- && nice "$@" "${FORK[@]}"'
+def test_an_attachment_is_read_by_the_client_which_has_the_callers_rights(served):
+    script = 'echo notes | "$@" savepoint kept --attach notes=-'
+    assert run(served, program=["bash", "-c", script, "-", *PATIENT])[:2] == (False, 0)
+    assert served.run("attachment", "kept", "notes").stdout == "notes\n"
+
+
+def test_a_worker_has_the_clients_directory_umask_and_priority(served):
+    script = 'umask 027; cd ..; nice "$@" "${FORK[@]}"'
     fork = "FORK=(-C work fork side --mount ../deep/side)"
     assert run(served, program=["bash", "-c", f"{fork}; {script}", "-", *PATIENT])[:2] == (True, 0)
-    assert served.run("attachment", "kept", "notes").stdout == "notes\n"
     (daemon,) = [
         each["pid"] for each in served.machine.json("-C", served.machine.scratch / "deep/side", "status")["mounts"]
     ]

@@ -68,7 +68,7 @@ def test_all_that_rewrite_or_erase_have_a_dry_run_that_shows_in_json():
     assert having == {
         "init", "eject", "import", "rollback", "restore", "undo", "redo", "merge", "revert", "replay", "gc", "delete",
         "purge", "token revoke", "objects off", "policy set", "hooks install", "hooks uninstall", "server upgrade",
-        "backup restore", "db create", "db remove",
+        "backup restore", "db create", "db attach", "db restore", "db remove",
     }  # fmt: skip
     assert all("dry_run" in reference.SHAPES[name].__struct_fields__ for name in having)
 

@@ -88,6 +88,13 @@ def test_each_report_has_its_shape_and_its_values_their_forms(new_machine):
     ):  # fmt: skip
         assert report(shape, *words), shape
     assert report("approvals") == report("ps") == []
+    tried_and_done("db create", "shop")
+    report("savepoint", "empty")
+    assert report("db sql", "shop", "create table item as select 1 as id; table item") == [{"id": 1}]
+    for shape, *words in (["db url", "shop"], ["db list"], ["db diff", "shop"]):
+        assert report(shape, *words), shape
+    tried_and_done("db restore", "shop", "empty")
+    tried_and_done("db remove", "shop")
     tried_and_done("token revoke", "t")
     tried_and_done("import", "../../copy", "copy")
     tried_and_done("purge", "copy", "--yes")
@@ -98,7 +105,8 @@ def test_each_report_has_its_shape_and_its_values_their_forms(new_machine):
     tried_and_done("eject", "work", cwd=scratch)
     report("server upgrade", "--dry-run", cwd=scratch)
     report("server stop", cwd=scratch)
-    assert {shape.split()[0] for shape in SHAPES.keys() - seen} == {"approve", "stop", "objects", "service"}
+    unseen = SHAPES.keys() - seen - {"db attach"}  # which has the shape of db create
+    assert {shape.split()[0] for shape in unseen} == {"approve", "stop", "objects", "service"}
 
 
 def test_a_limit_keeps_the_latest(pair):

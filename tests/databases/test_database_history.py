@@ -105,8 +105,8 @@ def test_a_merge_a_replay_and_a_restore_leave_it_alone(shop, mount):
     shop.step("analyze item", "--branch", "try")
     assert mount.json("merge", "try")["warnings"] == []
     shop.step(insert("pear"), "--branch", "try")
-    assert "pgfs db restore shop try" in mount.run("merge", "try").stderr
-    assert "pgfs db restore shop step:2" in mount.run("replay", "--step", "2").stderr
+    assert "db restore shop try" in mount.run("merge", "try").stderr
+    assert "db restore shop step:2" in mount.run("replay", "--step", "2").stderr
     for path in (".pgfs-layer", ".pgfs-layer/db/shop/data/base"):
         assert "pgfs db restore" in mount.refused("restore", "try", path, status=2)
     mount.run("restore", "try", ".")

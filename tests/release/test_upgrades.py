@@ -185,7 +185,7 @@ def test_what_one_daemon_leaves_to_the_next_changes_only_on_purpose():
         return [getattr(kind, "name", type(kind).__name__), *(form(part) for part in parts if part)]
 
     digest = hashlib.sha256(repr(form(msgspec.inspect.multi_type_info(rows))).encode()).hexdigest()[:12]
-    assert (recovery_log.FORMAT, digest) == (1, "2b049f762d22")
+    assert (recovery_log.FORMAT, digest) == (1, "ca43c7ba4449")
 
 
 def test_the_requests_that_every_release_needs_keep_their_form(mount):

@@ -10,7 +10,7 @@ import uuid
 import pytest
 from msgspec.structs import replace
 
-from pgfs.api.mounts import mounting
+from pgfs.api.mounts import mounting, unmounting
 from pgfs.api.transfer import adoption
 from pgfs.api.transfer.adoption import init
 from pgfs.api.transfer.ejection import eject
@@ -111,7 +111,7 @@ def test_an_init_that_fails_puts_the_project_back_over_strays(project, monkeypat
 def test_eject_takes_the_place_of_strays(project, monkeypatch):
     before = texts(project)
     init(project)
-    after(monkeypatch, mounting, "unmount_record", lambda: write(project, {"notes": "new", "app.log": "a line"}))
+    after(monkeypatch, unmounting, "unmount_record", lambda: write(project, {"notes": "new", "app.log": "a line"}))
     assert str(stray(project)) in eject(project).warnings[0]
     assert project not in mounted_paths()
     assert (texts(project), texts(stray(project))) == (before | {"notes": "new"}, {"app.log": "a line"})

@@ -197,7 +197,7 @@ def test_retention_is_stored_and_bad_input_changes_nothing(mount):
     for bad in (["--keep", "-1d"], ["--keep", "off"], ["--path", "x"], ["--keep", "0s", "--path", ""]):
         mount.refused("gc", *bad, status=2)
     assert mount.json("retention") == stored
-    assert "moments  36h" in mount.run("retention").stdout
+    assert "moments    36h" in mount.run("retention").stdout
     assert mount.json("retention", "--reset")["moments"] == 7 * 86400
 
 

@@ -14,12 +14,10 @@ def is_any_attached(workspace: WorkspaceHandle) -> bool:
     """Without a mount, it may also be true for a database that lives in the branch."""
     if (answer := workspace.ask(protocol.HasAttached(), bool)) is not None:
         return answer
-    query = (
-        "select pgfs_data.find($1, $3, pgfs_data.view_of($1, head)) from pgfs_data.branch"
-        " where workspace = $1 and id = $2"
-    )
-    connection, branch = workspace.connection, workspace.branch
-    return bool(connection.call(connection.database.value(query, branch.workspace_id, branch.id, DATABASES)))
+    from pgfs.store.trees import Trees
+
+    trees = Trees(workspace.connection.database, workspace.branch.workspace_id)
+    return workspace.connection.call(trees.find(workspace.history().view("now"), DATABASES)) is not None
 
 
 def take_snapshots(workspace: WorkspaceHandle) -> list[str]:
