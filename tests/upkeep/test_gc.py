@@ -97,7 +97,7 @@ def test_a_past_mount_on_another_machine_is_kept(machine, machines, mount, ws):
 
 
 def test_writers_that_bring_back_old_content_never_lose_it_to_a_sweep(mount, ws):
-    pool, expected, stop = [os.urandom(20_000) for _ in range(6)], {}, threading.Event()
+    pool, expected, stop = [os.urandom(20_000) for _ in range(23)], {}, threading.Event()
     source = mount.machine.scratch / "source"
     source.mkdir()
 
@@ -110,9 +110,9 @@ def test_writers_that_bring_back_old_content_never_lose_it_to_a_sweep(mount, ws)
     thread.start()
     try:
         turn = 0
-        while len(runs) < 15:
+        while len(runs) < 15 or sum(runs) < 5:  # a run sweeps only what did not come back meanwhile
             turn += 1
-            name, content = f"f{turn % 2}", pool[turn % 5]
+            name, content = f"f{turn % 2}", pool[turn % len(pool)]
             expected[name] = content
             if turn % 7:
                 (mount / name).write_bytes(content)
@@ -127,7 +127,6 @@ def test_writers_that_bring_back_old_content_never_lose_it_to_a_sweep(mount, ws)
         thread.join()
     mount.remount()
     assert {name: (mount / name).read_bytes() for name in expected} == expected
-    assert sum(runs) > 0
 
 
 @pytest.mark.parametrize(
