@@ -2,8 +2,8 @@
 
 import msgspec
 
-from pgfs.cli import output
-from pgfs.model.database_changes import DatabaseDiff, RowChange
+from pgfs.cli import confirmation, output
+from pgfs.model.database_changes import DatabaseDiff, DatabaseRestore, RowChange
 
 _COLOURS = {"added": "green", "deleted": "red"}
 
@@ -21,6 +21,31 @@ def print_diff(found: DatabaseDiff) -> None:
         output.table(rows, ("TABLE", "ADDED", "CHANGED", "DELETED"))
     if found.error:
         output.say(f"Not compared: {found.error}")
+
+
+def print_preview(found: DatabaseDiff) -> None:
+    print_diff(found)
+    if found.is_empty:
+        output.say("The schema and the rows are the same. Sequences, grants and unlogged tables are not compared.")
+
+
+def restored_part(restore: DatabaseRestore) -> str:
+    whole = f"database {restore.name}{f' ({restore.address})' if restore.address else ''}"
+    return f"{', '.join(restore.tables)} in {whole}" if restore.tables else whole
+
+
+def confirm_restore(ref: str, yes: bool, as_json: bool, planned: DatabaseRestore) -> bool:
+    """Shows what would change in an attached database, and raises unless the user agrees."""
+    assert planned.diff
+    if not as_json:
+        print_preview(planned.diff)
+    elif not yes:
+        output.note(planned.diff.summary)
+    if not yes:
+        output.flush()
+        question = f"Restore {restored_part(planned)} from {ref}?"
+        confirmation.ask("Writing to an attached database", question, "Nothing was restored.")
+    return True
 
 
 class DiffPrinter:

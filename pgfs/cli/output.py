@@ -97,7 +97,7 @@ def note(text: str) -> None:
 
 @contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
-    """On a terminal, one line of stderr that is rewritten as work goes on and cleared at its end."""
+    """On a terminal, one line of stderr that is rewritten as work goes on and cleared at its end, or by ""."""
     due, shown = time.monotonic() + _PROGRESS_SECONDS, ""
 
     def rewrite(text: str) -> None:
@@ -107,9 +107,9 @@ def progress() -> Iterator[Callable[[str], None]]:
 
     def show(text: str) -> None:
         nonlocal due
-        if time.monotonic() >= due and sys.stderr.isatty():
+        if (time.monotonic() >= due if text else shown) and sys.stderr.isatty():
             rewrite(safe(text))
-            due = time.monotonic() + _PROGRESS_SECONDS
+            due = time.monotonic() + _PROGRESS_SECONDS * bool(text)
 
     try:
         yield show

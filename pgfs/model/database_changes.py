@@ -114,8 +114,10 @@ class DatabaseRestore(msgspec.Struct, frozen=True):
     undo: list[str] | None = None
     """The arguments of the pgfs command that takes it back. None if nothing was changed."""
     diff: DatabaseDiff | None = None
-    """After a dry run, what would change."""
+    """After a dry run, and for an attached database, what the restore changes."""
     dry_run: bool = False
+    address: str | None = None
+    """For an attached database, USER@HOST:PORT/DATABASE."""
 
 
 def _label(own_database: str, database: str, name: str) -> str:

@@ -69,6 +69,8 @@ class Manifest(msgspec.Struct, frozen=True):
     roles: list[str]
     """Those that the schema mentions."""
     search_path: str
+    since: float = 0
+    """The last time, in seconds since 1970, at which the database was seen with other content."""
 
 
 class Snapshots(msgspec.Struct, frozen=True):

@@ -3,12 +3,17 @@
 import itertools
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
 import pytest
 
+import pgfs
 from tests.support import clusters
 from tests.support.agent import Agent
+from tests.support.consoles import Console
+from tests.support.harness import wait_until
+from tests.support.mcp_client import connected
 
 SCHEMA = """
     create extension citext;
@@ -20,6 +25,8 @@ SCHEMA = """
     create view sold as select name from item join sale on item = id;
     create table bulk as select n, md5(n::text) from generate_series(1, 20000) n;
     insert into item (name) values ('apple'), ('pear');
+    alter table item add check (name <> 'pear') not valid;
+    grant select on item to clerk;
     insert into sale values (1, 'paid', '2026-05-05');
     select lo_from_bytea(4242, 'large');
 """
@@ -58,6 +65,10 @@ class Remote:
 
     def items(self):
         return self.sql("select string_agg(name, ' ' order by name) from item")
+
+    def dump(self):
+        script = self.mount.machine.execute([self.server.site.programs / "pg_dump", self.url]).stdout
+        return re.sub(r"(?m)^\\(un)?restrict .*", "", script)
 
     def dumps(self):
         """How often the server has been dumped."""
@@ -172,3 +183,93 @@ def test_a_fork_takes_a_copy_with_the_variable(remote, mount):
     done = mount.run("run", "--branch", "try", "--", "sh", "-c", script, env={"DATABASE_URL": remote.url})
     assert (done.stdout, done.stderr, remote.items()) == ("fig\npear\n", "", "apple fig pear")
     mount.machine.run("-w", f"{mount.workspace}/try", "stop", "--all", status=None)
+
+
+def offered(done):
+    """The arguments of the command that a rollback or a revert has printed."""
+    assert (found := re.search(r"now differs.*: pgfs .*(db restore shop v\d+)", done.stderr)), done.stderr
+    return found[1].split()
+
+
+def test_a_restore_asks_is_all_or_nothing_and_can_be_undone(remote, mount, workspace):
+    mount.run("savepoint", "first")
+    original = remote.dump()
+    remote.sql("drop schema public cascade; create schema other; create table other.kept as select 1 a")
+    wrecked = remote.dump()
+    command = offered(mount.run("rollback", "first"))
+
+    asked = mount.run(*command, status=2)
+    assert "deleted table other.kept" in asked.stdout
+    assert "--yes" in asked.stderr
+    with pytest.raises(pgfs.PgfsError, match="in production"):
+        workspace.restore_database("shop", "first")
+    assert remote.dump() == wrecked
+
+    remote.server.sql("alter role clerk rename to gone")  # so the last statement, a grant, fails
+    try:
+        assert 'Nothing was restored: role "clerk" does not' in mount.run(*command, "-y", status=1).stderr
+    finally:
+        remote.server.sql("alter role gone rename to clerk")
+    assert remote.dump() == wrecked
+
+    done = mount.json(*command, "--yes")
+    assert remote.dump() == original
+    assert "Nothing differs" in mount.run(*command).stdout
+    mount.run(*done["undo"], "--yes")
+    assert remote.sql("table other.kept; select to_regclass('item') is null") == "1\nt"
+
+
+def test_tables_are_restored_with_their_rights_and_an_agent_needs_approval(remote, mount, workspace):
+    mount.run("savepoint", "first")
+    remote.sql("insert into bulk values (0, 'stays')")
+    expected = remote.dump()
+    remote.sql("drop table sale cascade; drop type state; delete from item; revoke all on item from clerk")
+    previews = []
+
+    def confirm(planned):
+        previews.append(planned.diff.summary)
+        remote.sql("insert into item (name) values ('late')")
+        return True
+
+    done = workspace.restore_database("shop", "first", tables=["item", "sale"], confirm=confirm)
+    remote.sql("create view sold as select name from item join sale on item = id")
+    assert remote.dump() == expected
+    assert re.fullmatch(r"db shop: \d+ schema changes, rows \+3 ~0 -0", *previews)
+    assert remote.items_at(done.undo[3]) == "late"
+
+    remote.sql("delete from item")
+    with ThreadPoolExecutor() as pool:
+        arguments = "db", "restore", "shop", "first", "--yes"
+        refusal = pool.submit(mount.run, *arguments, env={"PGFS_ACTOR": "robot"}, status=3)
+        wait_until(lambda: refusal.done() or mount.json("approvals"), 90)
+        (waiting,) = mount.json("approvals")
+        mount.run("approve", str(waiting["id"]), "--deny")
+        assert "approval" in refusal.result().stderr
+    assert (remote.items(), "rows +3 ~0 -1" in waiting["action"]) == ("", True)
+
+
+def test_tasks_reviews_and_queries_read_the_snapshots(remote, mount):
+    script = remote.psql("insert into sale values (2, 'new', '2026-06-06')") + "; pgfs savepoint; touch file"
+    mount.run("run", "--", "sh", "-c", script)
+    mount.run("run", "--", "touch", "other")
+    remote.sql("insert into item (name) values ('fig')")
+    mount.run("savepoint")
+    assert [[(t["table"], t["added"]) for each in task["databases"] for t in each["tables"]]
+            for task in mount.json("tasks")] == [[("sale", 1)], []]  # fmt: skip
+    ref = offered(mount.run("revert", "--task", "1"))[-1]
+    assert mount.json("db", "sql", "shop", "--at", ref, "select count(*) from sale") == [{"count": 1}]
+
+    mount.run("fork", "try")
+    mount.run("run", "--branch", "try", "--", "sh", "-c", remote.psql("alter table bulk add note text"))
+    assert [each["name"] for each in mount.json("review", "try")["databases"][0]["schema"]] == ["bulk.note"]
+    with Console(mount.machine, cwd=mount.path) as console:
+        assert "<code>sale</code>" in console.get("/task", number=1).body.decode()
+        assert "bulk.note" in console.get("/review", source="try").text
+
+    mount.run("run", "--", "sh", "-c", remote.psql("update item set name = 'lime' where name = 'fig'"))
+    assert '"fig" -> "lime"' in mount.run("db", "diff", "shop", "task:last^", "task:last", "--rows").stdout
+    remote.sql("insert into item (name) values ('kiwi')")
+    with connected(mount.machine, cwd=mount.path, PGFS_ACTOR="robot") as agent:
+        assert "kiwi" in agent("db_query", name="shop", query="select name from item")
+    assert "snapshot" in mount.refused("db", "sql", "shop", "delete from item")
+    assert remote.items() == "apple kiwi lime pear"

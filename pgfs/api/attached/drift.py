@@ -2,6 +2,7 @@
 
 import shlex
 
+from pgfs.api.attached import moments
 from pgfs.api.attached.snapshots import Attached, Snapshotter
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.errors import PgfsError
@@ -17,7 +18,12 @@ def warnings(workspace: WorkspaceHandle, before: str, target: str, is_whole: boo
     found = []
     try:
         with Snapshotter(workspace) as snapshotter:
-            wanted = snapshotter.attached(snapshotter.view(workspace.history().version(target)))
+            moment = moments.of_ref(history := workspace.history(), target)
+            wanted = (
+                moments.snapshots_at(history, moment)
+                if moment
+                else moments.attached_at(history, history.version(target))
+            )
             for name, now in snapshotter.attached(snapshotter.view(int(before))).items():
                 if (then := wanted.get(name)) and then.attachment.address == now.attachment.address:
                     found += [] if now.is_replaced else _compared(snapshotter, now, then, pgfs)

@@ -8,13 +8,16 @@ import contextlib
 import hashlib
 import os
 import posixpath
+import shutil
 import stat
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import msgspec
+from msgspec.structs import replace
 
 from pgfs import config
 from pgfs.api.handle import WorkspaceHandle
@@ -62,6 +65,9 @@ class Note(msgspec.Struct, frozen=True):
     """Of its content at that mark."""
     rows: dict[str, str] = {}
     failure: str | None = None
+    seen_at: float = 0
+    since: float = 0
+    """As in the manifest."""
 
 
 def note_of(address: Address) -> Note:
@@ -71,7 +77,7 @@ def note_of(address: Address) -> Note:
 
 
 def note_failure(address: Address, cause: str) -> None:
-    _keep(address, msgspec.structs.replace(note_of(address), failure=cause))
+    _keep(address, replace(note_of(address), failure=cause))
 
 
 class Snapshotter:
@@ -173,8 +179,9 @@ class Snapshotter:
         attachment, probe = attached.attachment, self.probe(url)
         with locks.locked(_note_file(attachment.address).with_suffix(".lock")):
             # The mark comes before the dump, so a commit between them only costs another dump.
-            note, mark = note_of(attachment.address), self._call(probe.mark())
+            note, now, mark = note_of(attachment.address), time.time(), self._call(probe.mark())
             if (note.mark, note.digest, note.failure) == (mark, unless, None):
+                _keep(attachment.address, replace(note, seen_at=now))
                 yield None
                 return
             if (facts := self._call(probe.facts())).size > attachment.max_bytes:
@@ -186,7 +193,9 @@ class Snapshotter:
                 )
             with scratch() as directory:
                 manifest, rows = dumps.make(url, facts, directory / SNAPSHOT, note.rows)
-                _keep(attachment.address, Note(mark, manifest.digest, rows))
+                since = note.since if manifest.digest == note.digest else note.seen_at
+                (directory / SNAPSHOT / MANIFEST).write_bytes(msgspec.json.encode(replace(manifest, since=since)))
+                _keep(attachment.address, Note(mark, manifest.digest, rows, None, now, since))
                 yield None if manifest.digest == unless else directory / SNAPSHOT
 
     @contextlib.contextmanager
@@ -217,9 +226,18 @@ class Snapshotter:
 
 @contextlib.contextmanager
 def scratch() -> Iterator[Path]:
-    """Not in /tmp, which may be held in memory."""
-    with tempfile.TemporaryDirectory(prefix="dump-", dir=config.private_directory("attached")) as directory:
-        yield Path(directory)
+    """Not in /tmp, which may be held in memory. It also removes what a killed process has left."""
+    top = config.private_directory("attached")
+    with contextlib.ExitStack() as held:
+        with locks.locked(top / "dumps.lock"):
+            for left in top.glob("dump-*"):
+                if not locks.is_locked(left / "lock"):
+                    shutil.rmtree(left, ignore_errors=True)
+            directory = Path(tempfile.mkdtemp(prefix="dump-", dir=top))
+            held.enter_context(locks.locked(directory / "lock"))
+        held.callback(shutil.rmtree, directory, ignore_errors=True)
+        (directory / "files").mkdir(mode=0o700)
+        yield directory / "files"
 
 
 def _decoded(name: str, content: bytes) -> Manifest:

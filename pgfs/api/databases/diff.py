@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
-from pgfs.api.databases import past, row_diff, schema
+from pgfs.api.attached import moments
+from pgfs.api.databases import past, row_diff, schema, snapshot_edits
 from pgfs.api.databases.changed_pages import ChangedPages
 from pgfs.api.databases.past import PastDatabase
 from pgfs.api.databases.row_diff import Rows, Values
@@ -44,10 +45,13 @@ def diff_database(
     `old` defaults to the savepoint that a rollback would return to. `on_row` is called with each row that differs.
     """
     connection = history.connection
+    snapshot_edits.catch_up(history, name, *filter(None, (old, new)))
     _, before = connection.call(
         rollback.target(connection.database, history.branch, None if old is None else Ref.here(old))
     )
-    after = history.version(new)
+    if old and moments.of_ref(history, old):
+        before = moments.version_of(history, name, old)
+    after = moments.version_of(history, name, new)
     if not (found := between(history, name, before, after, on_row=on_row, progress=progress)):
         raise PgfsError(
             f"There is no database {name!r}, neither at {old or spell(before)} nor at {new}.", "pgfs db list"
@@ -67,7 +71,7 @@ def between(
     """None if neither version has the database. `only` limits it to these tables, with their parts."""
     report = DatabaseDiff(name, str(old), str(new))
     progress("Starting")
-    with past.database_at(history, name, old) as before, past.database_at(history, name, new) as after:
+    with past.databases_to_compare(history, name, old, new) as (before, after):
         if not (before or after):
             return None
         views = history.view(spell(old)), history.view(spell(new))

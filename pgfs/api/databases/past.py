@@ -45,6 +45,23 @@ def database_at(history: History, name: str, version: int) -> Iterator[PastDatab
 
 
 @contextlib.contextmanager
+def databases_to_compare(history: History, name: str, old: int, new: int) -> Iterator[list[PastDatabase | None]]:
+    """As database_at() for each version, but both may lack rows that they have in common."""
+    with contextlib.ExitStack() as held:
+        versions, connection = (old, new), history.connection
+        found = [catalog.definitions(history, spell(version)).get(name) for version in versions]
+        if not all(each and each.attached for each in found):
+            yield [held.enter_context(database_at(history, name, version)) for version in versions]
+            return
+        for version in versions:
+            held.enter_context(connection.pinning(history.branch.workspace_id, version))
+        snapshotter = Snapshotter(WorkspaceHandle(connection, history.branch))
+        sides = (snapshotter.attached(snapshotter.view(version))[name] for version in versions)
+        servers = held.enter_context(snapshot_server.loaded_to_compare(snapshotter, *sides))
+        yield [PastDatabase(server.reader(connection, name, name)) for server in servers]
+
+
+@contextlib.contextmanager
 def _loaded(history: History, name: str, version: int) -> Iterator[PastDatabase]:
     snapshotter = Snapshotter(WorkspaceHandle(history.connection, history.branch))
     with snapshot_server.loaded(snapshotter, snapshotter.attached(snapshotter.view(version))[name], name) as server:

@@ -5,7 +5,8 @@ import shlex
 from collections.abc import Iterator
 
 from pgfs.api import identity
-from pgfs.api.databases import past, present
+from pgfs.api.attached import moments
+from pgfs.api.databases import past, present, snapshot_edits
 from pgfs.api.databases.session import Session
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.steps import step_journal
@@ -20,9 +21,11 @@ from pgfs.store.private_server import binaries
 def query_database(workspace: WorkspaceHandle, name: str, query: str, *, at: str | None = None) -> DatabaseRows:
     """Runs SQL in one transaction, and returns the result of its last statement.
 
-    With `at`, it reads the database as it was at that ref, of any branch, and cannot write.
+    With `at`, it reads the database as it was at that ref, of any branch, and cannot write. For an attached database,
+    it always reads a snapshot.
     """
-    query = paths.storable(query)
+    query, is_attached = paths.storable(query), _is_attached(workspace, name)
+    at = "now" if at is None and is_attached else at
     with contextlib.ExitStack() as held:
         dsn = held.enter_context(_reached(workspace, name, at))
         if is_confined := at is None and present.is_confined(
@@ -37,7 +40,11 @@ def query_database(workspace: WorkspaceHandle, name: str, query: str, *, at: str
             return session.call(development_sessions.explained(development_queries.run(session.link, query)))
         except PgfsError as error:
             if at is not None and getattr(error.__cause__, "sqlstate", None) == "25006":
-                error.hint = "the past is read-only; to change it, fork it: pgfs fork NAME --at REF"
+                error.hint = (
+                    f"this reads a snapshot; to change {name} itself, give psql its URL"
+                    if is_attached
+                    else "the past is read-only; to change it, fork it: pgfs fork NAME --at REF"
+                )
             raise
 
 
@@ -45,11 +52,16 @@ def query_database(workspace: WorkspaceHandle, name: str, query: str, *, at: str
 def psql(workspace: WorkspaceHandle, name: str, at: str | None = None) -> Iterator[tuple[list[str], dict[str, str]]]:
     """The arguments and the environment that start psql on the database. They work during the block."""
     identity.forbid_in_sandbox("open psql outside it")
+    at = "now" if at is None and _is_attached(workspace, name) else at
     if at is None and present.is_confined(workspace):
         raise RefusedError("The policy must see an agent's SQL.", f"give it as an argument: pgfs db sql {name} QUERY")
     program = binaries.psql()
     with _reached(workspace, name, at) as dsn:
         yield [program, str(dsn)], present.client_environment(dsn)
+
+
+def _is_attached(workspace: WorkspaceHandle, name: str) -> bool:
+    return name in moments.attached_at(history := workspace.history(), history.version("now"))
 
 
 @contextlib.contextmanager
@@ -59,7 +71,8 @@ def _reached(workspace: WorkspaceHandle, name: str, at: str | None) -> Iterator[
             yield dsn
         return
     history = workspace.history()
-    with past.database_at(history, name, history.version(at)) as found:
+    snapshot_edits.catch_up(history, name, at)
+    with past.database_at(history, name, moments.version_of(history, name, at)) as found:
         if not found:
             raise PgfsError(f"{at} has no database {name!r}.", "pgfs db list")
         yield found.dsn

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 from pgfs.api import identity, policy_checks
 from pgfs.api.databases import catalog, diff, past, present, table_restore
+from pgfs.api.databases.attached_restore import AttachedRestore, Confirm
 from pgfs.api.edits import atomic_edit
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.history import History
 from pgfs.api.steps import step_journal
+from pgfs.errors import UsageError
 from pgfs.history.databases import writers
 from pgfs.history.databases.copier import put_database
 from pgfs.history.edits.draft import Draft
@@ -25,18 +27,31 @@ def restore_database(
     ref: str,
     *,
     tables: str | Sequence[str] = (),
+    confirm: Confirm = False,
+    force: bool = False,
     dry_run: bool = False,
     progress: Show = unseen,
 ) -> DatabaseRestore:
     """Makes a database, or only these tables, as at a ref of any branch. It does all or nothing, and changes no file.
 
     A table that did not exist at `ref` is dropped. ConflictError is raised if a foreign key would not hold.
+
+    An attached database is written to only with `confirm`: True, or a function that gets the dry run's result and
+    returns True. `force` allows another server at its address than the one of the snapshot.
     """
     workspace.require_writable()
     history = workspace.history()
+    wanted = [paths.storable(each) for each in ([tables] if isinstance(tables, str) else tables)]
     source, now = history.version(ref), history.version("now")
-    catalog.definition_of(history, name, ref)
-    if wanted := [paths.storable(each) for each in ([tables] if isinstance(tables, str) else tables)]:
+    then = catalog.definition_of(history, name, ref)
+    if (here := catalog.definitions(history).get(name)) and here.attached:
+        return AttachedRestore(workspace, name, ref, confirm, dry_run, progress).run(wanted, force)
+    if then.attached:
+        raise UsageError(
+            f"{name} was attached at {ref}, but is not attached now.",
+            f"attach it again under that name: pgfs db attach {name} --url-from {then.variable}",
+        )
+    if wanted:
         return _tables(workspace, history, name, ref, source, wanted, dry_run, progress)
     if dry_run:
         preview = diff.between(history, name, now, source, progress=progress)

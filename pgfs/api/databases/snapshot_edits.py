@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pgfs.api import identity
-from pgfs.api.attached import snapshots
+from pgfs.api.attached import moments, snapshots
 from pgfs.api.attached.snapshots import Attached, Snapshotter
 from pgfs.api.edits import atomic_edit
-from pgfs.api.handle import WorkspaceHandle
+from pgfs.api.handle import WorkspaceHandle, writing_daemon
+from pgfs.api.history import History
 from pgfs.api.limits.disk_limit import DiskLimit
 from pgfs.api.limits.ingestion import ingest_for
 from pgfs.errors import PgfsError, of_system
@@ -48,6 +49,17 @@ def refreshed(snapshotter: Snapshotter, name: str) -> Attached:
     if not (attached := snapshotter.attached(snapshotter.view()).get(name)):
         raise PgfsError(f"{snapshotter.workspace.branch} has no attached database {name}.", "pgfs db list")
     return attached
+
+
+def catch_up(history: History, name: str, *refs: str) -> None:
+    """If the database is attached, takes the snapshot that one of these refs needs: of now, or of recent work's end."""
+    if not (attached := moments.attached_at(history, history.version("now")).get(name)):
+        return
+    seen_at, branch = snapshots.note_of(attached.attachment.address).seen_at, history.branch
+    ends = [m.at for ref in refs if (m := moments.of_ref(history, ref)) and m.is_end and m.branch == branch.name]
+    if "now" in refs or any(not at or at.timestamp() > seen_at for at in ends):
+        with Snapshotter(WorkspaceHandle(history.connection, branch, writing_daemon(branch))) as snapshotter:
+            refreshed(snapshotter, name)
 
 
 def take(snapshotter: Snapshotter, attached: Attached, url: Dsn) -> None:

@@ -4,7 +4,8 @@ The results stay in the disk cache, which a purge clears. They hold names and co
 """
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
@@ -14,9 +15,12 @@ from pgfs.errors import DamageError, PgfsError
 from pgfs.history.databases import writers
 from pgfs.history.journal import steps, tasks
 from pgfs.model.database_changes import DatabaseDiff
-from pgfs.model.versions import not_in_all, spell
+from pgfs.model.versions import not_in_all, spell, tip_of
 from pgfs.store.content import disk_cache, keyring
 from pgfs.store.trees import Trees
+
+if TYPE_CHECKING:
+    from pgfs.api.attached.snapshots import Attached
 
 _DIGEST_BYTES = 32
 
@@ -25,8 +29,24 @@ def of_task(history: History, task: int) -> list[DatabaseDiff]:
     call, database, workspace = history.connection.call, history.connection.database, history.branch.workspace_id
     if not history.has_had_databases:
         return []
+    from pgfs.api.attached import moments
+
     old, new = call(tasks.bounds(database, history.branch, task))
-    return between(history, old, new, call(tasks.family(database, workspace, task)))
+    found = between(history, old, new, call(tasks.family(database, workspace, task)))
+    if not moments.attached_at(history, new):
+        return found
+    start, end = (moments.of_ref(history, f"task:{task}{caret}") for caret in ("^", ""))
+    assert start
+    assert end
+    return found + _of_snapshots(history, moments.snapshots_at(history, start), moments.snapshots_at(history, end))
+
+
+def of_fork(history: History, base: int, tip: int) -> list[DatabaseDiff]:
+    if not history.has_had_databases:
+        return []
+    from pgfs.api.attached.moments import attached_at
+
+    return between(history, base, tip) + _of_snapshots(history, attached_at(history, base), attached_at(history, tip))
 
 
 def of_step(history: History, step: int, old: int, new: int) -> list[DatabaseDiff]:
@@ -43,8 +63,23 @@ def between(history: History, old: int, new: int, by_steps: Collection[int] | No
     connection, workspace = history.connection, history.branch.workspace_id
     trees = Trees(connection.database, workspace)
     versions = not_in_all([connection.call(trees.view(version)) for version in (new, old)])
-    names = connection.call(writers.among(connection.database, workspace, versions, by_steps))
+    names = set(connection.call(writers.among(connection.database, workspace, versions, by_steps)))
+    if names:  # attaching one, or detaching it, changes no row
+        from pgfs.api.attached.moments import attached_at
+
+        names -= {*attached_at(history, old), *attached_at(history, new)}
     found = (_summary(history, name, old, new) for name in sorted(names))
+    return [each for each in found if not each.is_empty]
+
+
+def _of_snapshots(history: History, old: Mapping[str, "Attached"], new: Mapping[str, "Attached"]) -> list[DatabaseDiff]:
+    """Nothing tells who has written to an attached database, so this counts everybody's changes."""
+    found = (
+        _summary(history, name, tip_of(before.view), tip_of(after.view))
+        for name, after in new.items()
+        if (before := old.get(name)) and before.manifest and after.manifest
+        if before.manifest.digest != after.manifest.digest
+    )
     return [each for each in found if not each.is_empty]
 
 

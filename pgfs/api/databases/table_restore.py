@@ -9,7 +9,7 @@ import re
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -21,8 +21,12 @@ from pgfs.daemon.services import postgres
 from pgfs.errors import ConflictError, PgfsError
 from pgfs.model.dsn import Dsn
 from pgfs.model.sql_text import quoted
+from pgfs.store.attached.restores import copy_script, portable
 
-_LOCK_WAIT = "30s"
+_OPENING = """
+    begin; set search_path = pg_catalog; set lock_timeout = '30s'; set statement_timeout = 0;
+    set idle_in_transaction_session_timeout = 0;
+"""
 _NAME = "regexp_replace({}::regclass::text, '^public[.]', '')"
 # A name is taken as SQL spells it, or else exactly as it is stored.
 _FIND = f"""
@@ -85,6 +89,8 @@ _EXISTING = f"""
 class Plan(NamedTuple):
     names: list[str]
     programs: Path
+    replaced: list[str]
+    """Those that the target has, with their partitions."""
     clearing: list[str]
     """The statements that make room."""
     needed: set[tuple[str, str]]
@@ -120,15 +126,14 @@ def plan(connection: ServerConnection, source: Dsn, target: Dsn, wanted: Iterabl
         major = int(then.value("show server_version_num")) // 10_000
     needed = {(str(row[0]), str(row[1])) for row in lacking if not row[3]}
     relations = [*old.values(), *(row[3] for row in lacking if row[3])]
-    return Plan(
-        names, postgres.programs(major)[0], clearing, needed, relations, [v for v, _ in views], keys, referenced
-    )
+    programs, view_names = postgres.programs(major)[0], [view for view, _ in views]
+    return Plan(names, programs, list(new.values()), clearing, needed, relations, view_names, keys, referenced)
 
 
-def apply(plan: Plan, source: Dsn, target: Dsn, source_options: Sequence[str] = ()) -> None:
-    """`source_options` are for pg_dump and pg_restore, such as --no-owner."""
-    views = _run(plan, target, "pg_dump", *_patterns(plan.views), str(target)) if plan.views else b""
-    needed = _needed(plan, source, source_options) if plan.needed else b""
+def apply(plan: Plan, source: Dsn, target: Dsn, when_locked: Callable[[], object] | None = None) -> None:
+    """`when_locked` is called before anything changes, when others can read the tables but no longer write to them."""
+    views = portable(_run(plan, target, "pg_dump", *_patterns(plan.views), str(target))) if plan.views else b""
+    needed = portable(_needed(plan, source)) if plan.needed else b""
     psql: list[str | Path] = [
         plan.programs / "psql",
         "-XAtq",
@@ -144,16 +149,22 @@ def apply(plan: Plan, source: Dsn, target: Dsn, source_options: Sequence[str] = 
         # Without the last line, the end of the input rolls everything back.
         with (
             contextlib.suppress(BrokenPipeError),
-            subprocess.Popen(psql, stdin=subprocess.PIPE, stdout=said, stderr=said, env=_environment(target)) as client,
+            subprocess.Popen(
+                psql, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=said, env=_environment(target)
+            ) as client,
         ):
             script = client.stdin
             assert script
-            opening = ["begin", "set search_path = pg_catalog", f"set lock_timeout = '{_LOCK_WAIT}'", *plan.clearing]
-            script.write("".join(f"{each};\n" for each in opening).encode() + needed)
+            assert client.stdout
+            locks = [f"lock table {table} in exclusive mode;\n" for table in plan.replaced if when_locked]
+            script.write("".join([_OPENING, *locks, "\\echo locked\n"]).encode())
             script.flush()
+            if client.stdout.readline() and when_locked:
+                when_locked()
+            script.write("".join(f"{each};\n" for each in plan.clearing).encode() + needed)
             try:
                 if plan.relations:
-                    _run(plan, source, "pg_dump", *source_options, *_patterns(plan.relations), str(source), into=script)
+                    _dump_into(script, plan, source)
             except PgfsError:
                 script.close()
                 if not client.wait():  # otherwise psql's error came first
@@ -179,30 +190,43 @@ def _find(sides: Sequence[Session], given: str, ref: str) -> str:
     raise PgfsError(f"There is no table {given}, neither at {ref} nor now.", "pgfs db diff NAME REF names the tables")
 
 
-def _needed(plan: Plan, source: Dsn, options: Sequence[str]) -> bytes:
+def _needed(plan: Plan, source: Dsn) -> bytes:
     """pg_dump can choose only relations by name, but pg_restore can choose anything by its OID."""
     archive = _run(plan, source, "pg_dump", "--schema-only", "--format=custom", str(source))
     lines = _run(plan, source, "pg_restore", "--list", given=archive).decode(errors="replace").splitlines()
     with tempfile.NamedTemporaryFile("w") as chosen:
         chosen.writelines(f"{words[0]}\n" for line in lines if tuple((words := line.split())[1:3]) in plan.needed)
         chosen.flush()
-        return _run(plan, source, "pg_restore", *options, "--use-list", chosen.name, "--file=-", given=archive)
+        return _run(plan, source, "pg_restore", "--use-list", chosen.name, "--file=-", given=archive)
 
 
 def _patterns(relations: Iterable[str]) -> list[str]:
     return ["--encoding=UTF8", *(f"--table={each}" for each in relations)]
 
 
-def _run(
-    plan: Plan, dsn: Dsn, program: str, *arguments: str, given: bytes = b"", into: IO[bytes] | int = subprocess.PIPE
-) -> bytes:
+def _run(plan: Plan, dsn: Dsn, program: str, *arguments: str, given: bytes = b"") -> bytes:
     done = subprocess.run(
-        [plan.programs / program, *arguments], input=given, stdout=into, stderr=subprocess.PIPE, env=_environment(dsn)
+        [plan.programs / program, *arguments], input=given, capture_output=True, env=_environment(dsn)
     )
     if done.returncode:
-        cause = postgres.cause_in(done.stderr.decode(errors="replace"))
-        raise PgfsError(f"{program} failed, so nothing was changed{cause}.", "restore the whole database")
+        raise _has_failed(program, done.stderr)
     return done.stdout
+
+
+def _dump_into(script: IO[bytes], plan: Plan, source: Dsn) -> None:
+    command: list[str | Path] = [plan.programs / "pg_dump", *_patterns(plan.relations), str(source)]
+    with tempfile.TemporaryFile() as said:
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=said, env=_environment(source)) as dump:
+            assert dump.stdout
+            copy_script(dump.stdout, script)
+        if dump.returncode:
+            said.seek(0)
+            raise _has_failed("pg_dump", said.read())
+
+
+def _has_failed(program: str, said: bytes) -> PgfsError:
+    cause = postgres.cause_in(said.decode(errors="replace"))
+    return PgfsError(f"{program} failed, so nothing was changed{cause}.", "restore the whole database")
 
 
 def _environment(dsn: Dsn) -> Mapping[str, str]:

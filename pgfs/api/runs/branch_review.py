@@ -100,7 +100,7 @@ def assess(workspace: WorkspaceHandle, ref: str, include_ignored: bool = False) 
     found = Review(
         ref, target.name, str(tip_of(theirs)), False, reasons, changes, conflicts, trespasses, risk,
         [step for step in ran if step.risk in ("high", "critical")], standing, [], repositories, secrets,
-        summaries.between(history, last_shared(ours, theirs), tip_of(theirs)),
+        summaries.of_fork(history, last_shared(ours, theirs), tip_of(theirs)),
     )  # fmt: skip
     return ReviewBasis(found, ours, theirs, in_force)
 

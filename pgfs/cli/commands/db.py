@@ -1,7 +1,7 @@
 import click
 
 from pgfs.cli import output, values
-from pgfs.cli.options import json_option, open_workspace, place, place_options
+from pgfs.cli.options import json_option, open_workspace, place, place_options, yes_option
 from pgfs.cli.parsers import Group
 from pgfs.model.versions import spell
 
@@ -161,7 +161,7 @@ def sql(name: str, query: str | None, at: str | None, as_json: bool) -> None:
     """Run SQL on a database, or open psql.
 
     QUERY runs in one transaction, and the result of its last statement is printed. With --at, the database is
-    read-only, and the present is not touched.
+    read-only, and the present is not touched. For an attached database, it always reads a snapshot.
 
     Examples:
         pgfs db sql shop "select count(*) from item"
@@ -221,29 +221,37 @@ def diff(name: str, refs: tuple[str, ...], rows: bool, as_json: bool) -> None:
 @click.argument("ref", type=values.REF)
 @click.option("--table", "tables", metavar="TABLE", multiple=True, help="Restore only this table. May be repeated.")
 @click.option("--dry-run", is_flag=True, help="Show what would change, and change nothing.")
+@click.option("--force", is_flag=True, help="For an attached database: allow another server at the same address.")
+@yes_option
 @json_option
 @place_options
-def restore(name: str, ref: str, tables: tuple[str, ...], dry_run: bool, as_json: bool) -> None:
+def restore(name: str, ref: str, tables: tuple[str, ...], dry_run: bool, force: bool, yes: bool, as_json: bool) -> None:
     """Put a database, or some of its tables, back as at REF.
 
     REF may be on any branch, so this also takes a fork's database. It does all or nothing, and changes no file.
+    For an attached database, it shows what would change, asks, and takes a snapshot first.
 
     Examples:
         pgfs db restore shop try-1
         pgfs db restore shop task:last^ --table orders
     """
+    from functools import partial
+
     from pgfs.api.databases.restore import restore_database
     from pgfs.cli import database_output
 
+    confirm = partial(database_output.confirm_restore, ref, yes, as_json)
     with output.progress() as progress:
-        done = restore_database(open_workspace(), name, ref, tables=tables, dry_run=dry_run, progress=progress)
-    what = f"{', '.join(done.tables)} in database {name}" if done.tables else f"database {name}"
+        done = restore_database(
+            open_workspace(), name, ref, tables=tables, confirm=confirm, force=force, dry_run=dry_run, progress=progress
+        )
+    what = database_output.restored_part(done)
     if as_json:
         output.json(done)
-    elif done.diff and not done.diff.is_empty:
-        database_output.print_diff(done.diff)
-        output.note(f"Would restore {what} from {ref}. Nothing was changed.")
     elif done.undo:
         output.say(f"Restored {what} from {ref}. To take that back: {place().command(*done.undo)}")
+    elif done.diff and (done.address or not done.diff.is_empty):
+        database_output.print_preview(done.diff)
+        output.note(f"Would restore {what} from {ref}. Nothing was changed.")
     else:
         output.say(f"Nothing differs from {ref} in {what}.")

@@ -5,6 +5,7 @@ has not changed has the same chunks as before.
 """
 
 import contextlib
+import filecmp
 import hashlib
 import os
 import re
@@ -17,7 +18,7 @@ from typing import NamedTuple
 import msgspec
 
 from pgfs.errors import PgfsError, UnavailableError
-from pgfs.model.databases import MANIFEST, Manifest
+from pgfs.model.databases import Manifest
 from pgfs.model.dsn import Dsn
 from pgfs.store.attached.probe import Facts
 from pgfs.store.private_server import binaries
@@ -30,7 +31,7 @@ _HINTS = {
     "row-level security": "use a role that owns the tables or has BYPASSRLS",
     "permission denied": "use a role that may read everything, as after: grant pg_read_all_data to ROLE",
     "timeout": "end the transaction that has locked the table",
-    "must be owner": "use the role that owns the tables",
+    "must be owner": "use the role that owns everything, or restore only your own tables with --table",
     "is not available": "install that extension on this machine",
 }
 
@@ -97,9 +98,19 @@ def make(url: Dsn, facts: Facts, directory: Path, known: Mapping[str, str]) -> t
     parts += [f"{blob.name} {_hash(blob)}" for blob in sorted(directory.glob("blob_*.dat"))]
     digest = hashlib.sha256("\n".join(parts).encode()).hexdigest()
     roles = msgspec.json.decode(facts.roles or "[]", type=list[str])
-    manifest = Manifest(digest, facts.postgresql, dump.tools, facts.cluster, roles, facts.search_path)
-    (directory / MANIFEST).write_bytes(msgspec.json.encode(manifest))
-    return manifest, rows
+    return Manifest(digest, facts.postgresql, dump.tools, facts.cluster, roles, facts.search_path), rows
+
+
+def equal_tables(one: Dump, other: Dump) -> set[str]:
+    """The labels of the tables' rows that both have alike, and as a partition either in both or in neither."""
+    old, new = ({each.label: each for each in dump.entries()} for dump in (one, other))
+    return {
+        label
+        for label in old.keys() & new.keys()
+        if label.startswith("TABLE DATA ")
+        and ((attachment := label.replace("DATA", "ATTACH", 1)) in old) == (attachment in new)
+        and filecmp.cmp(one.data_of(old[label]), other.data_of(new[label]), shallow=False)
+    }
 
 
 def connecting(url: Dsn) -> list[str]:

@@ -1,7 +1,6 @@
 """Writes a snapshot to an attached database, in one transaction of psql."""
 
 import contextlib
-import filecmp
 import re
 import shutil
 import subprocess
@@ -21,6 +20,16 @@ set local idle_in_transaction_session_timeout = 0; set local search_path = pg_ca
 select format('lock table only %s in exclusive mode', oid::regclass) from pg_class c
 where relkind in ('r', 'p') and relpersistence <> 't' and pg_has_role(relowner, 'usage')
   and relnamespace not in ('pg_catalog'::regnamespace, 'information_schema'::regnamespace) order by oid \\gexec
+"""
+# A dump takes the schema `public` for granted, but to reset a database, people drop that schema and maybe create it anew.
+# From version 15 on, a dump says how the schema differs from the one that these statements make.
+_PUBLIC = """
+select statement from (values
+    (1, 'create schema public', to_regnamespace('public') is null),
+    (2, 'grant usage on schema public to public', {tools} >= 15),
+    (3, $$comment on schema public is 'standard public schema'$$, true),
+    (4, 'alter schema public owner to pg_database_owner', pg_has_role(to_regrole('pg_database_owner')::oid, 'usage'))
+) s(n, statement, is_due) where is_due and ({is_remade} or to_regnamespace('public') is null) order by n \\gexec
 """
 # The role often does not own these, so it could neither drop them nor create them.
 _STAYS = re.compile(r"(COMMENT - )?(SCHEMA|EXTENSION|EVENT TRIGGER) |DEFAULT ACL ")
@@ -52,16 +61,15 @@ class Transaction:
         """Drops what `present` has, creates what `wanted` has, and commits."""
         old, new = {each.label: each for each in present.entries()}, wanted.entries()
         staying = {each.label for each in new if each.label in old and _STAYS.match(each.label)}
-        staying |= {  # the unchanged rows of an extension's own table
-            each.label
-            for each in new
-            if each.label.startswith("TABLE DATA ") and each.label.replace(" DATA", "", 1) not in old
-            and each.label in old and filecmp.cmp(present.data_of(old[each.label]), wanted.data_of(each), shallow=False)
-        }  # fmt: skip
+        # The unchanged rows of an extension's own table.
+        staying |= {label for label in dumps.equal_tables(present, wanted) if label.replace(" DATA", "", 1) not in old}
         doomed = [each for each in present.entries() if not (each.is_data or each.label in staying)]
         # With --clean, the script first drops all its objects, and then creates them.
         drops = _FIRST_OBJECT.split(present.script(doomed, "--clean", "--if-exists"))[0]
-        self.execute(_UNWANTED_SETTING.sub(b"", drops))
+        self.execute(portable(drops))
+        if any(" public " in each.label for each in new):
+            is_remade = any(each.label.startswith("SCHEMA - public ") for each in doomed)
+            self.execute(_PUBLIC.format(is_remade=is_remade, tools=wanted.tools).encode())
         with wanted.restoring(each for each in new if each.label not in staying) as command:
             self._run_and_commit([*command, "--file=-", "--single-transaction"])
 
@@ -70,14 +78,25 @@ class Transaction:
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=self._errors, cwd="/") as source:
             assert source.stdout
             with contextlib.suppress(BrokenPipeError):
-                for line in source.stdout:
-                    self._input.write(_UNWANTED_SETTING.sub(b"", line))
-                    if _FIRST_OBJECT.match(line):
-                        break
-                shutil.copyfileobj(source.stdout, self._input)
+                copy_script(source.stdout, self._input)
         if source.returncode:
             self._psql.kill()
         self.execute(b"", has_committed=True)
+
+
+def portable(script: bytes) -> bytes:
+    """pg_dump's script, without the settings that an older server lacks or that would let it wait for ever."""
+    start = first.start() if (first := _FIRST_OBJECT.search(script)) else len(script)
+    return _UNWANTED_SETTING.sub(b"", script[:start]) + script[start:]
+
+
+def copy_script(source: IO[bytes], sink: IO[bytes]) -> None:
+    """As portable(), for a script of any size."""
+    for line in source:
+        sink.write(portable(line))
+        if _FIRST_OBJECT.match(line):
+            break
+    shutil.copyfileobj(source, sink)
 
 
 @contextlib.contextmanager

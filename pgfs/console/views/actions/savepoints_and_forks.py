@@ -31,7 +31,8 @@ class SavepointAction(ConsoleAction):
         saved = savepoints.savepoint_as_seen(
             self.workspace, expect, self.visit.text("name"), self.visit.text("message")
         )
-        return Outcome(f"Saved {saved.name}.", [Link("Undo", self.visit.url("/delete-savepoint", name=saved.name))], [])
+        undo = Link("Undo", self.visit.url("/delete-savepoint", name=saved.name))
+        return Outcome(f"Saved {saved.name}.", [undo], saved.warnings)
 
 
 class ForkAction(ConsoleAction):
