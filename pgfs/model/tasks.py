@@ -37,7 +37,7 @@ class Task(msgspec.Struct, frozen=True):
     resume: str | None = None
     """The agent's command that reopens the task's conversation."""
     databases: list[DatabaseDiff] = []
-    """How development databases changed from its start to its end, if it wrote to them."""
+    """How development databases changed from its start to its end, if it wrote to them or they are attached."""
 
     @property
     def title(self) -> str:

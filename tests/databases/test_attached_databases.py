@@ -187,7 +187,8 @@ def test_a_fork_takes_a_copy_with_the_variable(remote, mount):
 
 def offered(done):
     """The arguments of the command that a rollback or a revert has printed."""
-    assert (found := re.search(r"now differs.*: pgfs .*(db restore shop v\d+)", done.stderr)), done.stderr
+    found = re.search(r"now differs.*: pgfs .*(db restore shop v\d+)", done.stderr)
+    assert found, done.stderr
     return found[1].split()
 
 

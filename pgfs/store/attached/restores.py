@@ -21,7 +21,7 @@ select format('lock table only %s in exclusive mode', oid::regclass) from pg_cla
 where relkind in ('r', 'p') and relpersistence <> 't' and pg_has_role(relowner, 'usage')
   and relnamespace not in ('pg_catalog'::regnamespace, 'information_schema'::regnamespace) order by oid \\gexec
 """
-# A dump takes the schema `public` for granted, but to reset a database, people drop that schema and maybe create it anew.
+# A dump takes the schema `public` for granted, but people reset a database by dropping it, and may create it anew.
 # From version 15 on, a dump says how the schema differs from the one that these statements make.
 _PUBLIC = """
 select statement from (values
