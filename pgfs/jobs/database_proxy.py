@@ -24,7 +24,7 @@ from pgfs.errors import PgfsError, RefusedError, UsageError
 
 _CANCEL, _SSL, _GSS = (struct.pack("!hh", 1234, minor) for minor in (5678, 5679, 5680))
 _LONGEST_STARTUP, _STARTUP_SECONDS = 10_000, 60
-_QUIET_SECONDS = 1
+_QUIET_SECONDS, _BUSY_SECONDS = 1, 300
 _ATTEMPTS = 5
 _GOING_AWAY = (b"\0C57P01\0", b"\0C57P03\0")  # it is shutting down, or starting up
 _CHECKPOINT = """do $$ begin
@@ -51,15 +51,16 @@ class Proxy:
 
     def checkpoint_when_quiet(self) -> None:
         """A fork or a rollback must replay all that was written since the last checkpoint, so keep that short."""
-        waiting: set[Path] = set()
+        waiting: dict[Path, float] = {}  # with the time at which each is due, even if it stays busy
         while waiting or self._has_traffic.wait():
             self._has_traffic.clear()
             time.sleep(_QUIET_SECONDS)
             used, self._used = self._used, set()
-            for host in waiting - used:
+            for host in [host for host, due in waiting.items() if host not in used or due < time.monotonic()]:
+                del waiting[host]
                 with suppress(OSError, PgfsError):
                     postgres.execute(host, _CHECKPOINT)
-            waiting = used
+            waiting = dict.fromkeys(used, time.monotonic() + _BUSY_SECONDS) | waiting
 
     def _serve(self, client: socket.socket, is_exact: bool) -> None:
         with client, suppress(OSError):

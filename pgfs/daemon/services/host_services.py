@@ -55,7 +55,10 @@ class HostServices:
         return name in self.known and self.known[name].is_running
 
     async def start(self, spec: ServiceSpec, descriptors: Sequence[int] = ()) -> HostService:
-        """Starts the service unless it runs, and returns once its program has been found."""
+        """Starts the service unless it runs, and returns once its program has been found.
+
+        It does not wait for one that is given `descriptors` to listen on, since clients can connect already.
+        """
         if self.is_running(spec.name):
             return self.known[spec.name]
         ours, theirs = socket.socketpair()
@@ -67,7 +70,7 @@ class HostServices:
             except OSError as error:
                 raise PgfsError(f"Cannot start {spec.name}: {error}.", "pgfs doctor") from None
             with contextlib.suppress(ConnectionError):  # it was killed meanwhile
-                if failure := await failures.recv(100):
+                if not descriptors and (failure := await failures.recv(100)):
                     await self.ended(service)
                     program, directory = map(os.fsdecode, (spec.command[0], spec.directory))
                     raise start_failure(failure.decode(), program, directory, self._core.record.branch)

@@ -34,6 +34,7 @@ _SETTINGS = """
 wal_level = minimal                 # a bulk load is then stored once, and an idle server writes nothing
 max_wal_senders = 0
 max_wal_size = 128MB                # bounds the recovery after a rollback or a fork
+checkpoint_timeout = 1d             # pgfs asks for checkpoints after work, so that an idle server stays idle
 wal_init_zero = off
 wal_recycle = off
 recovery_init_sync_method = syncfs  # the mount has nothing unsynced to find
@@ -86,6 +87,7 @@ def initialise(data: Path, name: str) -> int:
         settings.write(_SETTINGS)
     statements = f'create role "{name}" login superuser\ncreate database "{name}" owner "{name}" strategy file_copy\n'
     _run([directory / "postgres", "--single", "-F", "-c", "exit_on_error=on", "-D", data, "postgres"], statements)
+    (data / "pg_stat/pgstat.stat").unlink()  # or autovacuum would spend the first minutes on the template databases
     return major
 
 
@@ -106,14 +108,14 @@ def start(daemon: Daemon, name: str, definition: Definition) -> Path:
     host.mkdir(mode=0o700, exist_ok=True)
     place = databases.directory_of(name)
     data = daemon.record.path / place[1:] / DATA
-    command: list[str | Path] = ["sh", "-c", _LAUNCH, "sh", host / "server.lock", data]
-    command += unprivileged([programs(definition.postgresql)[0] / "postgres", "-D", data, "-k", host, "-p", str(PORT)])
-    command += ["-c", "listen_addresses=", "-c", "restart_after_crash=off"]
-    command += ["-c", "min_dynamic_shared_memory=32MB"]  # or each worker's segments would outlast a killed server
-    spec = ServiceSpec(
-        service_name(name), list(map(os.fsencode, command)), environment(), [place.encode()], signal.SIGINT, True
-    )
-    for _ in range(3):  # a rollback may stop it while it starts
+    options: list[str | Path] = ["-D", data, "-k", host, "-p", str(PORT), "-c", "listen_addresses="]
+    options += ["-c", "restart_after_crash=off"]
+    options += ["-c", "min_dynamic_shared_memory=32MB"]  # or each worker's segments would outlast a killed server
+    # A server refuses the data of another version. And a rollback may stop it while it starts.
+    for guess in (binaries.likely(definition.postgresql), None, None, None):
+        server = unprivileged([(guess or programs(definition.postgresql)[0]) / "postgres", *options])
+        command = list(map(os.fsencode, ["sh", "-c", _LAUNCH, "sh", host / "server.lock", data, *server]))
+        spec = ServiceSpec(service_name(name), command, environment(), [place.encode()], signal.SIGINT, True)
         birth = daemon.ask(protocol.StartService(spec), tuple[int, int])
         while processes.is_alive(birth) and time.monotonic() < deadline:
             if _is_ready(data, host, birth):

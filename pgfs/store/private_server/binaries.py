@@ -50,6 +50,11 @@ def remember(directory: Path, major: int) -> None:
             _link(major).symlink_to(directory)
 
 
+def likely(major: int) -> Path | None:
+    """What find() would most likely return, without the time that it takes to run a program."""
+    return next(iter(_chosen() or _remembered(major)), None)
+
+
 def own_place(major: int | str) -> Path:
     """Where to unpack a version that the distribution does not have.
 
