@@ -163,9 +163,9 @@ class Bank:
         if kind == "the present":
             return "now", None
         spans = [*self.spans[-_RECENT_ROUNDS:], (self.since, int(self.workspace.version()))]
-        query = "select version from pgfs.operations where branch = 'main' and version between $1 and $2 and "
+        query = "select version from pgfs.operations_between('bank', $1::text, $2::text) where "
         for first, last in self.random.sample(spans, len(spans)):
-            if rows := self.rig.fetch(f"{query} {_PLACES[kind]}", first + 1, last):
+            if rows := self.rig.fetch(f"{query} {_PLACES[kind]}", f"v{first}", f"v{last}"):
                 return f"v{self.random.choice(rows)[0] - self.random.randrange(2)}", None
         return None, None
 
