@@ -1,5 +1,7 @@
 """A database that lives in the branch."""
 
+import ctypes
+import mmap
 import os
 import signal
 
@@ -65,3 +67,21 @@ def test_names_and_variables(shop, mount):
     assert "has no database 'shop'" in shop.sql("select 1", status=2)
     mount.run("rollback", "first")
     assert shop.items() == "apple"
+
+
+def test_the_kernel_keeps_a_tables_pages_through_a_write_and_a_savepoint(shop, mount):
+    shop.sql("create table wide as select id, repeat('x', 1000) from generate_series(1, 1000) id")
+    file = mount / ".pgfs-layer/db/shop/data" / shop.sql("select pg_relation_filepath('wide')")
+    shop.sql("vacuum freeze wide")
+    shop.sql("checkpoint")
+    size = len(file.read_bytes())
+
+    shop.sql("delete from wide where id = 1; checkpoint")
+    mount.run("savepoint")
+
+    with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, mmap.MAP_PRIVATE) as mapped:
+        opened.read(1)  # here the kernel would notice a new mtime
+        pages, start = ctypes.create_string_buffer(size // mmap.PAGESIZE), ctypes.c_char.from_buffer(mapped)
+        assert ctypes.CDLL(None).mincore(ctypes.byref(start), size, pages) == 0
+        del start
+    assert sum(page & 1 for page in pages.raw) > len(pages) / 2

@@ -84,7 +84,7 @@ END
 
 
 @pytest.mark.parametrize(
-    ("project", "undo"), [(_ALEMBIC, "rollback task:last^"), (_NODE, "rollback task:last^")], ids=["alembic", "node"]
+    ("project", "undo"), [(_ALEMBIC, "revert --task last"), (_NODE, "rollback task:last^")], ids=["alembic", "node"]
 )
 def test_one_command_undoes_a_migration_and_three_forks_migrate_at_once(machines, project, undo):
     top = machines.scratch / "plain"
