@@ -22,7 +22,7 @@ from pgfs.store.locks import try_lock
 PARTS = (
     "everyday", "programs", "savepoints", "aging", "latency", "memory", "idle", "fairness", "scale", "forks",
     "cost", "queries", "thinning", "search", "history", "agents", "sandbox", "sharing", "fleet", "console", "commands",
-    "git", "datasets", "unmounted", "reads", "databases",
+    "git", "datasets", "unmounted", "reads", "databases", "attached",
 )  # fmt: skip
 _PART_SECONDS = 3600
 _MARK = "pgfs-bench"

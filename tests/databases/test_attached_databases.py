@@ -249,6 +249,27 @@ def test_tables_are_restored_with_their_rights_and_an_agent_needs_approval(remot
     assert (remote.items(), "rows +3 ~0 -1" in waiting["action"]) == ("", True)
 
 
+def test_another_server_at_the_address_is_not_overwritten(mount):
+    with clusters.Site("/tmp") as first, clusters.Site("/tmp") as second:
+        servers = []
+        for site in (first, second):
+            site.callback(shutil.rmtree, site.directory)
+            servers.append(site.primary(fsync="off"))
+            servers[-1].sql("set role app", f"create table item as select {len(servers)} as number")
+        old, new = servers
+        (mount / ".env").write_text(f"DATABASE_URL=postgresql://app:{PASSWORD}@127.0.0.1:{old.port}/shop")
+        mount.run("db", "attach", "shop")
+        mount.run("savepoint", "first")
+        new.stop()
+        old.stop()
+        assert "may differ" in mount.run("rollback", "first").stderr
+        new.port = old.port
+        new.start()
+        assert "--force" in mount.refused("db", "restore", "shop", "first", "--yes", status=3)
+        mount.run("db", "restore", "shop", "first", "--yes", "--force")
+        assert new.sql("table item") == "1"
+
+
 def test_tasks_reviews_and_queries_read_the_snapshots(remote, mount):
     script = remote.psql("insert into sale values (2, 'new', '2026-06-06')") + "; pgfs savepoint; touch file"
     mount.run("run", "--", "sh", "-c", script)

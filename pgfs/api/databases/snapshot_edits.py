@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pgfs.api import identity
-from pgfs.api.attached import moments, snapshots
+from pgfs.api.attached import moments, snapshots, triggers
 from pgfs.api.attached.snapshots import Attached, Snapshotter
 from pgfs.api.edits import atomic_edit
 from pgfs.api.handle import WorkspaceHandle, writing_daemon
@@ -57,8 +57,12 @@ def catch_up(history: History, name: str, *refs: str) -> None:
         return
     seen_at, branch = snapshots.note_of(attached.attachment.address).seen_at, history.branch
     ends = [m.at for ref in refs if (m := moments.of_ref(history, ref)) and m.is_end and m.branch == branch.name]
-    if "now" in refs or any(not at or at.timestamp() > seen_at for at in ends):
-        with Snapshotter(WorkspaceHandle(history.connection, branch, writing_daemon(branch))) as snapshotter:
+    if "now" not in refs and all(at and at.timestamp() <= seen_at for at in ends):
+        return
+    workspace = WorkspaceHandle(history.connection, branch, writing_daemon(branch))
+    # The mount comes first, since it may remember a URL that this process lacks, as in a sandbox.
+    if attached.is_replaced or not workspace.daemon() or triggers.take_snapshots(workspace):
+        with Snapshotter(workspace) as snapshotter:
             refreshed(snapshotter, name)
 
 

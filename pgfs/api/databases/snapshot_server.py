@@ -13,6 +13,7 @@ from pgfs.errors import PgfsError
 from pgfs.model.dsn import Dsn
 from pgfs.model.sql_text import literal, quoted
 from pgfs.store.attached import dumps
+from pgfs.store.private_server import binaries
 
 _ACTS_ELSEWHERE = re.compile(r"(COMMENT - )?(EVENT TRIGGER|PUBLICATION|USER MAPPING) ")
 _NEEDS_SUPERUSER = re.compile(r"(SCHEMA|EXTENSION) ")
@@ -55,7 +56,7 @@ def _empty_servers(name: str, *snapshots: Attached) -> Iterator[list[ScratchServ
     if major < tools:
         raise PgfsError(
             f"Loading a snapshot of {snapshots[0].name} needs a PostgreSQL server of version {tools} or later.",
-            f"install one (apt-get install postgresql-{tools}), or set PGFS_PG_BIN to its bin directory",
+            binaries.remedy(tools),
         )
     with contextlib.ExitStack() as held:
         first, *others = servers = [held.enter_context(scratch_server(major)) for _ in snapshots]

@@ -39,7 +39,7 @@ def find(major: int | None = None, user: str = "The private server's data") -> t
     for found in _installed([*_chosen(), *_remembered(major), *_usual()]):
         if found[1] == major:
             return found
-    raise PgfsError(f"{user} needs PostgreSQL {major}, which is not installed.", _remedy(major))
+    raise PgfsError(f"{user} needs PostgreSQL {major}, which is not installed.", remedy(major))
 
 
 def remember(directory: Path, major: int) -> None:
@@ -78,10 +78,7 @@ def client(program: str, major: int) -> Path:
             return path
     if newer := [path for path in found if major_of(path) > major]:
         return min(newer, key=major_of)
-    raise PgfsError(
-        f"That needs {program} {major} or later, which is not installed.",
-        f"install it (apt-get install postgresql-client-{major}), or set PGFS_PG_BIN to its bin directory",
-    )
+    raise PgfsError(f"That needs {program} {major} or later, which is not installed.", remedy(major))
 
 
 def major_of(program: Path) -> int:
@@ -90,7 +87,7 @@ def major_of(program: Path) -> int:
     return int(match[1]) if (match := re.search(r"\(PostgreSQL\) (\d+)", printed)) else 0
 
 
-def _remedy(major: int) -> str:
+def remedy(major: int) -> str:
     """The hint that says how to get that version."""
     other = f"set PGFS_PG_BIN to the bin directory of a build of {major} that has lz4"
     if not shutil.which("apt-get"):
