@@ -33,6 +33,7 @@ _SETTINGS = """
 # pgfs's defaults. ALTER SYSTEM overrides them.
 wal_level = minimal                 # a bulk load is then stored once, and an idle server writes nothing
 max_wal_senders = 0
+wal_skip_threshold = 0              # or a sequence that its own transaction has used repeats values after a recovery
 max_wal_size = 128MB                # bounds the recovery after a rollback or a fork
 checkpoint_timeout = 1d             # pgfs asks for checkpoints after work, so that an idle server stays idle
 wal_init_zero = off
