@@ -35,10 +35,13 @@ def test_gc_thins_old_states_and_never_leaves_half_of_one(shop, mount):
     shop.step("update big set md5 = ''; insert into item values ('pear')")
     shop.sql("vacuum full big")
     shop.sql("checkpoint")
+    latest = f"v{mount.json('status')['version']}"
     (mount / "file").touch()
     mount.run("retention", "databases=0s")
     assert mount.json("gc")["bytes"] > 0
     assert "gc has thinned database shop" in mount.refused("rollback", moment)
+    assert "gc has thinned database shop" in mount.refused("db", "sql", "shop", "--at", moment, "select 1")
+    mount.run("fork", "whole", "--at", latest)
     assert "Database shop was left out" in mount.run("fork", "then", "--at", moment).stderr
     assert mount.json("-w", f"{mount.workspace}/then", "db", "list") == []
     assert mount.json("export", moment, str(mount.path.parent / "out"))["omissions"] == []

@@ -15,6 +15,7 @@ from pgfs.api.databases.scratch_tree import ScratchTree
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.history import History
 from pgfs.errors import PgfsError
+from pgfs.history.databases.copier import require_whole
 from pgfs.model import databases, wal
 from pgfs.model.dsn import Dsn
 from pgfs.model.versions import spell
@@ -74,6 +75,7 @@ def _recovered(history: History, name: str, version: int, major: int) -> Iterato
     path = f"{databases.directory_of(name)}/{databases.DATA}".encode()
     if not (top := connection.call(Trees(connection.database, workspace).find_all(view, [path])).get(path)):
         raise PgfsError(f"Database {name} has no data at {spell(version)}.", "try another ref")
+    connection.call(require_whole(connection.database, workspace, name, version))
     with _file_of_pages(history) as pages, scratch_server(major) as server:
         tree = ScratchTree(connection, workspace, view, top, pages)
         tree.entries(tree.root).pop(b"postmaster.pid", None)  # it names the present's server

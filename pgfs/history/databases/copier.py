@@ -8,6 +8,8 @@ from pgfs.history.trees import thinned_files
 from pgfs.history.trees.changed_subtrees import ChangedSubtrees
 from pgfs.model import databases, paths
 from pgfs.model.versions import spell
+from pgfs.store.pg.database import Database
+from pgfs.store.trees import Trees
 
 
 async def put_database(draft: Draft, name: str, version: int) -> None:
@@ -15,7 +17,7 @@ async def put_database(draft: Draft, name: str, version: int) -> None:
 
     Only the files that differ are replaced, and they share their chunks with the originals.
     """
-    await require_whole(draft, name, version)
+    await require_whole(draft.database, draft.branch.workspace_id, name, version)
     top, view = paths.in_tree(databases.directory_of(name)), await draft.trees.view(version)
     subtrees = ChangedSubtrees(draft.database, draft.branch.workspace_id, on_listed=draft.remember)
     await subtrees.narrow([draft.view, view])
@@ -30,10 +32,10 @@ async def put_database(draft: Draft, name: str, version: int) -> None:
     await copier.replace(top, old, new)
 
 
-async def require_whole(draft: Draft, name: str, version: int) -> None:
-    database, workspace, top = draft.database, draft.branch.workspace_id, databases.directory_of(name)
+async def require_whole(database: Database, workspace: int, name: str, version: int) -> None:
+    top = databases.directory_of(name)
     if await thinning.last_in(database, workspace, ((version, version),)) or await thinned_files.of_tree(
-        database, workspace, await draft.trees.view(version), paths.in_tree(top)
+        database, workspace, await Trees(database, workspace).view(version), paths.in_tree(top)
     ):
         raise ThinnedError(
             f"gc has thinned database {name} as it was at {spell(version)}.", "pgfs savepoints lists what is kept whole"

@@ -66,7 +66,7 @@ async def apply(draft: Draft, reversals: list[Reversal], preferred: Side | None)
     """Call it after the files are drafted. It adds its conflicts to theirs."""
     for name, version, obstacle in reversals:
         try:
-            await require_whole(draft, name, version)
+            await require_whole(draft.database, draft.branch.workspace_id, name, version)
             theirs = f"puts all of it back as it was at {spell(version)}, and loses every change since"
         except ThinnedError:
             obstacle, theirs = "gc has thinned its earlier state", conflict_choices.CANNOT

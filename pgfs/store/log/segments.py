@@ -84,7 +84,11 @@ async def _open(
     version = operation.version = first_version(segment[0])
     tables = [make(workspace, [operation]) for make in (rows.operation_rows, rows.inode_rows, rows.entry_rows)]
     digest = rows.Batch._make((*tables, [], [])).digest(segment)
-    function, more = ("open_segment_without", ", $12") if operation.entries else ("open_segment", "")
+    # gc also marks a tree as partly thinned whose lost content was all overwritten. This function tells those apart.
+    is_partial = operation.entries or await connection.fetchval(
+        "select pgfs_data.is_thinned($1, $2, true)", workspace, segment[2]
+    )
+    function, more = ("open_segment_without", ", $12") if is_partial else ("open_segment", "")
     await connection.execute(
         f"select pgfs_data.{function}(($1, $2, $3, $4, $5)::pgfs_data.segment, $6, $7, $8, $9, $10, $11{more})",
         workspace, *segment, name, writer, position or version, digest, *(tables if more else tables[:2]),
