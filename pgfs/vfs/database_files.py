@@ -37,12 +37,15 @@ class DatabaseFiles:
         self._visitors: set[tuple[int, str]] = set()
         """Each open step that has connected, with the database's name."""
 
+    async def client(self, pid: int) -> Caller:
+        return (await self._callers.inspect(pid, os.geteuid(), b"")).caller_of_write(pid, b"")
+
     async def adopt(self, backend: int, client: int, name: str, open_steps: Collection[int]) -> list[NewRead]:
         """Returns notes of the steps that use the database, and of those that are not alone in that.
 
         The server writes some commits itself. These notes tell a revert whose those can be.
         """
-        caller = (await self._callers.inspect(client, os.geteuid(), b"")).caller_of_write(client, b"")
+        caller = await self.client(client)
         for ended in [pid for pid in self.backends if not processes.find(pid)]:
             self.backends.remove(ended)
         self.backends.put(backend, (client, caller))

@@ -37,7 +37,10 @@ def test_a_process_in_a_fork_never_reaches_the_original(shop, mount, machine):
     assert "database of" in mount.run("run", "--branch", "try", "--", *leaving).stderr
     fork = Shop(machine.mount("fork", "-w", f"{mount.workspace}/try"))
     shop.sql("insert into item values ('inside')", cwd=fork.mount.path)
-    assert (shop.items(), fork.items(cwd=mount.path)) == ("apple", "apple inside variable written")
+    fork.mount.run(
+        "run", "--", "sh", "-c", 'cd /; exec "$@"', "sh", *psql("insert into item values ('left')"), shop.url
+    )
+    assert (shop.items(), fork.items(cwd=mount.path)) == ("apple", "apple inside left variable written")
 
 
 def test_a_commit_is_its_clients_and_only_the_server_changes_the_files(shop, mount):

@@ -337,6 +337,12 @@ class Descends(Repeatable):
     branch: Number
 
 
+class OwnsProcess(Repeatable):
+    """Answered by whether the process belongs to an open step or to a service of this mount."""
+
+    pid: Number
+
+
 class HasAttached(Repeatable):
     """Answered by whether the tree has an attached database."""
 
@@ -347,7 +353,7 @@ class TakeSnapshots(Repeatable):
     environment: dict[str, str]
 
 
-DatabaseRequest = OpenDatabases | StartService | ListServices | AdoptBackend | Descends
+DatabaseRequest = OpenDatabases | StartService | ListServices | AdoptBackend | Descends | OwnsProcess
 SandboxRequest = Launch | LaunchService | FindServices | Attend | ListProcesses | StopProcesses | Resume
 StepRequest = Hook | Identify | ListStrangers | Begin | Adopt | End | AddEffect | Reload | HasAttached | TakeSnapshots
 Request = (

@@ -3,12 +3,13 @@
 import os
 import socket
 import struct
+from collections.abc import Iterator
 from contextlib import suppress
 
 from pgfs import processes
 from pgfs.daemon import mount_table, registry
 from pgfs.daemon.control import protocol
-from pgfs.daemon.control.client import Daemon
+from pgfs.daemon.control.client import Daemon, NotRunning
 from pgfs.daemon.registry import Record
 from pgfs.errors import RefusedError
 from pgfs.model.sandboxes import CONFINED
@@ -50,21 +51,34 @@ def sees(pid: int, record: Record) -> bool:
 
 
 def fork_of(pid: int, record: Record) -> Daemon | None:
-    """The mount of a fork of the record's branch, if the process is in one or in a run on one."""
-    forks = {
+    """The mount of a fork of the record's branch, if the process works in one."""
+    for fork in _workplaces(pid, record):
+        with suppress(OSError):
+            if (daemon := Daemon.reach(fork)) and daemon.ask(protocol.Descends(record.branch.id), bool):
+                return daemon
+    return None
+
+
+def _workplaces(pid: int, record: Record) -> Iterator[Record]:
+    """Of the mounts of younger branches, those that the process is in, and then those that have a step of it."""
+    younger = {
         mounted.device_number: other
         for mounted in mount_table.table()
         if mounted.key and (other := registry.read(mounted.key)) and other.writes
         if other.branch.workspace_key == record.branch.workspace_key and other.branch.id > record.branch.id
     }
     # A run shows its branch at the place of the original, even to a process that has left the tree.
-    places = [f"/proc/{pid}/cwd", f"/proc/{pid}/root{record.path}"] if forks else []
-    for place in places:
+    for place in [f"/proc/{pid}/cwd", f"/proc/{pid}/root{record.path}"] if younger else []:
         with suppress(OSError):
-            daemon = (fork := forks.get(os.stat(place).st_dev)) and Daemon.reach(fork)
-            if daemon and daemon.ask(protocol.Descends(record.branch.id), bool):
-                return daemon
-    return None
+            if other := younger.get(os.stat(place).st_dev):
+                yield other
+    with suppress(OSError):
+        if younger and os.stat(f"/proc/{pid}/cwd").st_dev == os.stat(record.path).st_dev:
+            return
+    for other in younger.values():
+        with suppress(OSError, NotRunning):
+            if (daemon := Daemon.reach(other)) and daemon.ask(protocol.OwnsProcess(pid), bool):
+                yield other
 
 
 def _owner(connection: socket.socket) -> tuple[int, int]:

@@ -74,6 +74,9 @@ class DatabaseService:
                 state.reads.note(
                     await state.database_files.adopt(request.backend, request.client, request.database, steps)
                 )
+            case protocol.OwnsProcess():
+                caller = await self._core.state.database_files.client(request.pid)
+                return caller.step in self.open_steps() or bool(self._services.of_process(request.pid))
             case protocol.Descends():
                 core, view = self._core, self._core.state.loader.view
                 workspace = core.record.branch.workspace_id
