@@ -64,6 +64,7 @@ class RowChange(msgspec.Struct, frozen=True):
                 for name in new
                 if old.get(name, new[name]) != new[name]
             ]
+            cells += ["(equal values, written differently)"] * (old == new)
         else:
             cells = [f"{name}={_spelled(value)}" for name, value in (old or new).items()]
         return f"{_MARKS[self.change]} {_label(own_database, self.database, self.table)}  {'  '.join(cells)}"
@@ -100,7 +101,11 @@ class DatabaseDiff(msgspec.Struct, frozen=True):
         if change.change == "renamed":
             return f"renamed {change.kind} {change.old} to {name}"
         texts = [" ".join(each.split()) for each in (change.old, change.new) if each is not None]
-        detail = " -> ".join(texts) if any(texts) and sum(map(len, texts)) <= _LONGEST_DEFINITIONS else ""
+        detail = (
+            " -> ".join(each or "plain" for each in texts)
+            if any(texts) and sum(map(len, texts)) <= _LONGEST_DEFINITIONS
+            else ""
+        )
         return f"{change.change} {change.kind} {name}{': ' * bool(detail)}{detail}"
 
 
@@ -118,6 +123,7 @@ class DatabaseRestore(msgspec.Struct, frozen=True):
     dry_run: bool = False
     address: str | None = None
     """For an attached database, USER@HOST:PORT/DATABASE."""
+    warnings: list[str] = []
 
 
 def _label(own_database: str, database: str, name: str) -> str:

@@ -71,8 +71,8 @@ class AttachedRestore:
         connection, target, saved = self._workspace.connection, self._snapshotter.url_of(now), list[Attached]()
         with snapshot_server.loaded(self._snapshotter, then, self._name, with_rights=True) as server:
             source = server.dsn(self._name)
-            names = table_restore.plan(connection, source, target, report.tables, self._ref).names
-            report = self._agreed(replace(report, tables=names))
+            plan = table_restore.plan(connection, source, target, report.tables, self._ref)
+            report = self._agreed(replace(report, tables=(names := plan.names), warnings=plan.warnings))
             if self._dry_run:
                 return report
             plan = table_restore.plan(connection, source, target, names, self._ref)  # again, as the answer took time

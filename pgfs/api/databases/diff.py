@@ -182,8 +182,10 @@ class _Pair:
     def _heaps(
         self, old: Table | None, new: Table | None, columns: dict[str, str]
     ) -> tuple[dict[str, list[range] | None], dict[str, list[range] | None]]:
-        """The pages to read on each side."""
-        old_heaps, new_heaps = ({heap.path: heap for heap in table.heaps} if table else {} for table in (old, new))
+        """The pages to read on each side. Recovery empties an unlogged table, so that is left out of both."""
+        sides = [table.heaps if table else [] for table in (old, new)]
+        unlogged = {heap.name for heaps in sides for heap in heaps if not heap.is_logged}
+        old_heaps, new_heaps = ({heap.path: heap for heap in heaps if heap.name not in unlogged} for heaps in sides)
         ranges = {
             path: self._pages.ranges(path)
             for path in old_heaps.keys() & new_heaps.keys()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pgfs.api import identity, policy_checks
 from pgfs.api.databases import catalog, diff, past, present, table_restore
 from pgfs.api.databases.attached_restore import AttachedRestore, Confirm
-from pgfs.api.edits import atomic_edit
+from pgfs.api.edits import atomic_edit, pending_commits
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.history import History
 from pgfs.api.steps import step_journal
@@ -83,22 +83,35 @@ def _tables(
         connection.call(_require_own_work(draft, name, source))
     progress("Starting")
     with past.database_at(history, name, source) as then:
+        assert then
         if dry_run:
             with past.database_at(history, name, now) as here:
-                assert then
                 assert here
-                plan = table_restore.plan(connection, then.dsn, here.dsn, wanted, ref)
+                plan = _logged(table_restore.plan(connection, then.dsn, here.dsn, wanted, ref))
             preview = diff.between(history, name, now, source, plan.names, progress=progress)
-            return DatabaseRestore(name, str(source), str(now), plan.names, None, preview, dry_run=True)
-        assert then
+            return DatabaseRestore(name, str(source), str(now), plan.names, None, preview, True, warnings=plan.warnings)
         with present.database_now(workspace, name) as dsn:
-            plan = table_restore.plan(connection, then.dsn, dsn, wanted, ref)
+            plan, saved = _logged(table_restore.plan(connection, then.dsn, dsn, wanted, ref)), list[int]()
+
+            def note_version() -> None:
+                """With the tables locked, so that taking the restore back loses no commit."""
+                pending_commits.write_out(workspace)
+                saved.append(workspace.history().version("now"))
+
             with step_journal.step(workspace, "db restore", {"name": name, "ref": ref, "tables": plan.names}):
-                before = workspace.history().version("now")
                 progress("Restoring")
-                table_restore.apply(plan, then.dsn, dsn)
-    undo = ["db", "restore", name, spell(before), *(word for table in plan.names for word in ("--table", table))]
-    return DatabaseRestore(name, str(source), str(before), plan.names, undo)
+                table_restore.apply(plan, then.dsn, dsn, note_version)
+    undo = ["db", "restore", name, spell(saved[0]), *(word for table in plan.names for word in ("--table", table))]
+    return DatabaseRestore(name, str(source), str(saved[0]), plan.names, undo, warnings=plan.warnings)
+
+
+def _logged(plan: table_restore.Plan) -> table_restore.Plan:
+    if plan.unlogged:
+        raise UsageError(
+            f"History has no rows of an unlogged table, so restoring {plan.unlogged[0]} would lose them for good.",
+            "leave that table out; ALTER TABLE ... SET LOGGED gives it a history",
+        )
+    return plan
 
 
 async def _require_own_work(draft: Draft, name: str, source: int) -> None:

@@ -123,7 +123,7 @@ _OBJECTS = f"""
 _TABLES = f"""
     with {_RELATIONS}
     select oid, name, oid::regclass::text, coalesce(pg_partition_root(oid)::oid, oid),
-           relkind <> 'p' and relispopulated and relpersistence = 'p', pg_relation_filepath(oid),
+           relkind <> 'p' and relispopulated, relpersistence = 'p', pg_relation_filepath(oid),
            array(select (attname::text, attnum::integer, atttypid::bigint,
                          concat(attmissingval::text, case when attgenerated = 'v' then pg_get_expr(adbin, adrelid) end))
                  from pg_attribute left join pg_attrdef on (adrelid, adnum) = (attrelid, attnum)
@@ -161,6 +161,7 @@ class Heap(NamedTuple):
     name: str
     path: str
     columns: dict[str, Column]
+    is_logged: bool
 
 
 class Table(NamedTuple):
@@ -168,7 +169,6 @@ class Table(NamedTuple):
     columns: dict[str, Column]
     keys: list[list[str]]
     heaps: list[Heap]
-    """Unlogged ones are left out, since recovery empties them."""
 
 
 def definitions(session: Session) -> dict[Item, str]:
@@ -177,9 +177,9 @@ def definitions(session: Session) -> dict[Item, str]:
 
 def tables(session: Session) -> dict[str, Table]:
     found, heaps = {}, defaultdict[int, list[Heap]](list)
-    for oid, name, full_name, root, has_rows, path, listed, keys in session.rows(_TABLES):
+    for oid, name, full_name, root, has_rows, is_logged, path, listed, keys in session.rows(_TABLES):
         columns = {column: Column(*rest) for column, *rest in listed}
-        heaps[root] += [Heap(full_name, path, columns)] * has_rows
+        heaps[root] += [Heap(full_name, path, columns, is_logged)] * has_rows
         if oid == root:
             names = {column.number: column_name for column_name, column in columns.items()}
             found[name] = Table(name, columns, [[names[n] for n in key] for (key,) in keys], heaps[root])

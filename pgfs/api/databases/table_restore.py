@@ -9,7 +9,7 @@ import re
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -20,7 +20,7 @@ from pgfs.api.databases.session import Session
 from pgfs.daemon.services import postgres
 from pgfs.errors import ConflictError, PgfsError
 from pgfs.model.dsn import Dsn
-from pgfs.model.sql_text import quoted
+from pgfs.model.sql_text import literal, quoted
 from pgfs.store.attached.restores import copy_script, portable
 
 _OPENING = """
@@ -84,6 +84,26 @@ _EXISTING = f"""
          pg_identify_object(class, oid, 0) o
     where oid >= {FIRST_USER_OID} or class = 'pg_namespace'::regclass
 """
+# What a table loses when it is dropped, and what pg_dump leaves out of a dump of single tables.
+_STATISTICS = "select pg_get_statisticsobjdef(oid) from pg_statistic_ext where stxrelid = any($1)"
+_PUBLICATIONS = """
+    select concat_ws(' ', format('alter publication %I add table only %s', pubname, prrelid::regclass),
+               (select '(' || string_agg(quote_ident(attname), ', ') || ')' from pg_attribute
+                where attrelid = prrelid and to_jsonb(r) -> 'prattrs' @> to_jsonb(attnum)),
+               (select 'where (' || (to_jsonb(t) ->> 'rowfilter') || ')' from pg_publication_tables t
+                where t.pubname = p.pubname and format('%I.%I', schemaname, tablename) = prrelid::regclass::text))
+    from pg_publication_rel r join pg_publication p on p.oid = prpubid where prrelid::regclass::text = any($1)
+"""
+_KEY_COMMENTS = """
+    select format('comment on constraint %I on %s is %L', conname, conrelid::regclass, description)
+    from pg_constraint c join pg_description on (classoid, objoid) = (c.tableoid, c.oid)
+    where confrelid = any($1) and conrelid <> all($1)
+"""
+_SEQUENCES = """
+    select name, last_value, increment_by from pg_sequences, format('%I.%I', schemaname, sequencename) name
+    where name = any($1)
+"""
+_UNLOGGED = f"select {_NAME.format('oid')} from pg_class where oid = any($1) and relpersistence = 'u'"
 
 
 class Plan(NamedTuple):
@@ -102,6 +122,10 @@ class Plan(NamedTuple):
     """The statement that brings back each foreign key from another table, with that table."""
     referenced: dict[str, set[str]]
     """The other tables that the restored tables' foreign keys lead to, by the keys' names."""
+    finishing: list[str]
+    """The statements that follow all others."""
+    unlogged: list[str]
+    warnings: list[str]
 
 
 def plan(connection: ServerConnection, source: Dsn, target: Dsn, wanted: Iterable[str], ref: str) -> Plan:
@@ -122,12 +146,38 @@ def plan(connection: ServerConnection, source: Dsn, target: Dsn, wanted: Iterabl
         clearing += [f"drop {'materialized ' * is_stored}view {view}" for view, is_stored in views]
         clearing += [f"drop table {', '.join(new.values())}"] * bool(new)
         existing = {row[0] for row in now.rows(_EXISTING)}
-        lacking = [row for row in then.rows(_NEEDED, list(old)) if row[2] not in existing]
+        used = then.rows(_NEEDED, list(old))
+        lacking = [row for row in used if row[2] not in existing]
+        kept = [(then, _STATISTICS, [*old]), (now, _PUBLICATIONS, [*old.values()]), (now, _KEY_COMMENTS, [*new])]
+        finishing = [row[0] for side, query, tables in kept for row in side.rows(query, tables)]
+        finishing += _advances(then, now, [row[3] for row in used if row[3]])
+        unlogged = sorted({row[0] for side, own in ((then, old), (now, new)) for row in side.rows(_UNLOGGED, [*own])})
+        absent = _dependents(then, old) - _dependents(now, new)
         major = int(then.value("show server_version_num")) // 10_000
     needed = {(str(row[0]), str(row[1])) for row in lacking if not row[3]}
     relations = [*old.values(), *(row[3] for row in lacking if row[3])]
     programs, view_names = postgres.programs(major)[0], [view for view, _ in views]
-    return Plan(names, programs, list(new.values()), clearing, needed, relations, view_names, keys, referenced)
+    warning = (
+        f"This leaves out what used those tables at {ref}: {', '.join(sorted(absent))}."
+        " A foreign key comes back with its own table, and a view with the whole database."
+    )
+    return Plan(
+        names, programs, list(new.values()), clearing, needed, relations, view_names, keys, referenced, finishing,
+        unlogged, [warning] * bool(absent),
+    )  # fmt: skip
+
+
+def _advances(then: Session, now: Session, shared: list[str]) -> Iterator[str]:
+    """Other tables may use these sequences too, so they only move on, past the values of the restored rows."""
+    present = {name: value for name, value, _ in now.rows(_SEQUENCES, shared)}
+    for name, value, step in then.rows(_SEQUENCES, shared):
+        if name in present and value is not None and (present[name] is None or (value - present[name]) * step > 0):
+            yield f"select pg_catalog.setval({literal(name)}, {value})"
+
+
+def _dependents(side: Session, tables: Iterable[int]) -> set[str]:
+    views = {f"view {row[0].removeprefix('public.')}" for row in side.rows(_VIEWS, list(tables))}
+    return views | {f"foreign key {row[0]} of {row[3]}" for row in side.rows(_KEYS, list(tables)) if not row[2]}
 
 
 def apply(plan: Plan, source: Dsn, target: Dsn, when_locked: Callable[[], object] | None = None) -> None:
@@ -161,7 +211,7 @@ def apply(plan: Plan, source: Dsn, target: Dsn, when_locked: Callable[[], object
             script.flush()
             if client.stdout.readline() and when_locked:
                 when_locked()
-            script.write("".join(f"{each};\n" for each in plan.clearing).encode() + needed)
+            script.write(_script(plan.clearing) + needed)
             try:
                 if plan.relations:
                     _dump_into(script, plan, source)
@@ -172,10 +222,14 @@ def apply(plan: Plan, source: Dsn, target: Dsn, when_locked: Callable[[], object
             else:
                 for number, (statement, _) in enumerate(plan.keys):
                     script.write(f"\\warn pgfs key {number}\n{statement};\n".encode())
-                script.write(b"\\warn pgfs key none\n" + views + b"commit;\n")
+                script.write(b"\\warn pgfs key none\n" + views + _script([*plan.finishing, "commit"]))
         if client.returncode:
             said.seek(0)
             raise _failure(plan, said.read().decode(errors="replace"))
+
+
+def _script(statements: Iterable[str]) -> bytes:
+    return "".join(f"{each};\n" for each in statements).encode()
 
 
 def _find(sides: Sequence[Session], given: str, ref: str) -> str:
@@ -187,7 +241,7 @@ def _find(sides: Sequence[Session], given: str, ref: str) -> str:
             if root and root != name:
                 raise PgfsError(f"{name} is a partition of {root}.", f"restore all of it: --table {shlex.quote(root)}")
             return str(name)
-    raise PgfsError(f"There is no table {given}, neither at {ref} nor now.", "pgfs db diff NAME REF names the tables")
+    raise PgfsError(f"There is no table {given}, neither at {ref} nor now.", "pgfs db diff names the tables")
 
 
 def _needed(plan: Plan, source: Dsn) -> bytes:

@@ -255,3 +255,5 @@ def restore(name: str, ref: str, tables: tuple[str, ...], dry_run: bool, force: 
         output.note(f"Would restore {what} from {ref}. Nothing was changed.")
     else:
         output.say(f"Nothing differs from {ref} in {what}.")
+    for warning in done.warnings:
+        output.note(f"warning: {warning}")
