@@ -157,12 +157,14 @@ end $$;
 
 -- The trees just before a task's first operation and just after its last, on this branch if it has steps there, and else
 -- on the branch where it began. What a command's programs wrote after its step had ended does not count.
+-- A dev server or a database's own server may write a task's commits, so all of a database's log meanwhile counts.
 create function pgfs_data.task_bounds(ws integer, branch_id integer, task_id bigint, out before bigint, out after bigint)
 language plpgsql stable strict as $$
 declare
     members bigint[] := pgfs_data.task_steps(ws, task_id);
     opening pgfs_data.step;
     line int8multirange;
+    during int8multirange;
     first bigint;
 begin
     if exists (select from pgfs_data.step s where s.workspace = ws and s.id = any(members) and s.thinned) then
@@ -177,6 +179,17 @@ begin
          lateral (select * from pgfs_data.step where workspace = ws and id = member offset 0) s,
          lateral (select * from pgfs_data.log_of_step(ws, member) offset 0) o
     where o.version <@ line and (o.at <= coalesce(s.ended_at, 'infinity') or s.agent is not null and s.command is null);
+    if exists (select from pgfs_data.entry_version
+               where (workspace, directory, name) = (ws, 1, '.pgfs-layer'::bytea)) then
+        select int8multirange(int8range(min(version), max(version), '(]')) into during
+        from (select min(s.started_at), max(s.ended_at) from pgfs_data.step s
+              where s.workspace = ws and s.id = any(members) and s.branch = opening.branch) task(started, ended),
+             unnest(array[started, coalesce(ended, started)]) moment,
+             pgfs_data.version_at(ws, opening.branch, moment, moment) version;
+        select least(first, min(o.version)), greatest(after, max(o.version)) into first, after
+        from pgfs_data.log_in(ws, line * during) o
+        where o.kind = 'write' and o.path like '/.pgfs-layer/db/%/data/pg\_wal/%';
+    end if;
     if first is null then
         before := pgfs_data.version_at(ws, opening.branch, opening.started_at, opening.started_at);
         after := before;

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from pgfs.api.branches import forks
+from pgfs.api.databases import summaries
 from pgfs.api.handle import WorkspaceHandle
 from pgfs.api.reading import comparison, log, log_folding, overview
 from pgfs.api.reading.log import E
@@ -63,8 +64,8 @@ class TasksTool(Tool, frozen=True):
     def run(self, workspace: WorkspaceHandle) -> str:
         history, limit = workspace.history(), min(self.limit, _MOST_STEPS)
         found = task_journal.listed(history, actor=self.actor, limit=self.offset + limit + 1)[::-1]
-        wanted = range(self.offset, self.offset + limit)
-        lines = (_task(summarised(history, task)) if n in wanted else "" for n, task in enumerate(found))
+        wanted, allowance = range(self.offset, self.offset + limit), summaries.for_listing()
+        lines = (_task(summarised(history, task, allowance)) if n in wanted else "" for n, task in enumerate(found))
         listed = paged(lines, self.offset, limit)
         return f"You are {workspace.caller().actor or 'an unknown actor'}, on {workspace.branch}.\n{listed}"
 

@@ -11,6 +11,10 @@ HINT = (
     "add --ours to keep what is there now at each conflict, or --theirs to put back what was there before and drop the"
     " later change; to keep some of both, merge those files by hand and then add --ours"
 )
+DATABASE_HINT = (
+    "add --ours to take back only the files, or --theirs to take back the database too; to take back single tables,"
+    " add --ours and then use pgfs db restore with --table"
+)
 KEEPS, DELETES = "keeps it as it is now", "deletes it, with the later change"
 LEAVES_DELETED, BRINGS_BACK = "leaves it deleted", "brings it back as it was before"
 CANNOT = "cannot settle this"

@@ -13,11 +13,12 @@ _PAGE_HEADER = struct.Struct("=2xH4xQ")  # flags, address
 _CONTINUES, _LONG_HEADER = 1, 2
 _RECORD = struct.Struct("=IIQBB6x")  # length, transaction, previous record, kind, resource manager
 _XLOG, _TRANSACTION, _HEAP2, _HEAP = 0, 1, 9, 10
-_SWITCH, _COMMIT, _COMMIT_PREPARED = 0x40, 0x00, 0x30
+_SHUTDOWN, _SWITCH = 0x00, 0x40
+_COMMIT, _ABORT, _COMMIT_PREPARED = 0x00, 0x20, 0x30
 _HAS_FLAGS, _HAS_SUBTRANSACTIONS = 0x80, 2
 _MULTI_INSERT, _LOCK, _IN_PLACE = 0x50, 0x60, 0x70
 _STATISTICS = {2619, 2840, 3429, 3430}  # the tables that ANALYZE writes
-_SHORT_DATA, _LONG_DATA = 255, 254
+_SHORT_DATA, _LONG_DATA, _ORIGIN = 255, 254, 253
 _HAS_IMAGE, _HAS_HOLE, _IS_COMPRESSED = 0x10, 0x01, 0x1C
 _EPOCH = 946_684_800_000_000
 _ENOUGH = 64
@@ -29,6 +30,8 @@ class Commit(NamedTuple):
     """In microseconds since 1970."""
     is_change: bool
     """False if the transaction only gathered statistics or locked rows."""
+    is_alone: bool
+    """False if another transaction had changed rows and was still open. Its backend may have written this commit."""
 
 
 def next_transaction(control: bytes) -> int:
@@ -48,6 +51,8 @@ class WalReader:
         """Of the record that is being read."""
         self._has_changed: dict[int, bool] = {}
         """For each open transaction that has touched a row."""
+        self._writing: set[int] = set()
+        """Those that have changed one, as far as they are sure to be open."""
 
     def wanted(self) -> str:
         return "{:08X}{:08X}{:08X}".format(
@@ -84,8 +89,12 @@ class WalReader:
             if manager == _HEAP or (manager == _HEAP2 and kind & 0x70 == _MULTI_INSERT):
                 if not self._has_changed.get(transaction):
                     self._has_changed[transaction] = kind & 0x70 not in (_LOCK, _IN_PLACE) and not self._is_statistics()
+                if self._has_changed[transaction]:
+                    self._writing.add(transaction)
             elif manager == _TRANSACTION:
                 yield from self._ended(transaction, kind)
+            elif manager == _XLOG and kind & 0xF0 == _SHUTDOWN:  # as after a crash, which logs no aborts
+                self._writing.clear()
             elif manager == _XLOG and kind & 0xF0 == _SWITCH:
                 self._position = -(-self._position // self._size) * self._size
 
@@ -99,11 +108,16 @@ class WalReader:
     def _ended(self, transaction: int, kind: int) -> Iterator[Commit]:
         # One without a logged row has written to an unlogged table. One that began earlier may have written anything.
         is_change = self._has_changed.pop(transaction, True) or (transaction - self._first_new) % (1 << 32) >= 1 << 31
-        if kind & 0x70 in (_COMMIT, _COMMIT_PREPARED):
-            data = _RECORD.size
-            while self._record[data] not in (_SHORT_DATA, _LONG_DATA):  # a replication origin comes first
-                data += 3
-            data += 2 if self._record[data] == _SHORT_DATA else 5
-            (at,) = struct.unpack_from("=q", self._record, data)
-            flags = struct.unpack_from("=I", self._record, data + 8)[0] if kind & _HAS_FLAGS else 0
-            yield Commit(at + _EPOCH, is_change or bool(flags & _HAS_SUBTRANSACTIONS))
+        self._writing.discard(transaction)
+        if kind & 0x70 not in (_COMMIT, _ABORT, _COMMIT_PREPARED):
+            return
+        data = _RECORD.size
+        while self._record[data] not in (_SHORT_DATA, _LONG_DATA):  # a replication origin, or a parent, comes first
+            data += 3 if self._record[data] == _ORIGIN else 5
+        data += 2 if self._record[data] == _SHORT_DATA else 5
+        (at,) = struct.unpack_from("=q", self._record, data)
+        flags = struct.unpack_from("=I", self._record, data + 8)[0] if kind & _HAS_FLAGS else 0
+        if flags & _HAS_SUBTRANSACTIONS:  # they are among the later ones
+            self._writing = {other for other in self._writing if other < transaction}
+        if kind & 0x70 != _ABORT:
+            yield Commit(at + _EPOCH, is_change or bool(flags & _HAS_SUBTRANSACTIONS), not self._writing)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import pgfs
-from pgfs.api.databases import past
+from pgfs.api.databases import past, summaries
 from pgfs.api.stored_file import StoredFile
 from tests.support.consoles import Console
 from tests.support.harness import wait_until
@@ -194,6 +194,30 @@ def test_tables_come_back_with_all_that_they_need_or_not_at_all(store):
     assert store.diff("dropped") == ({"added type mood", 'added schema "Odd {x}"'}, {})
 
 
+def test_a_restored_table_loses_nothing_in_silence(store):
+    store.sql("""
+        create statistics both_columns on name, mood from customer; create publication feed for table customer (id);
+        comment on constraint orders_customer_fkey on orders is 'kept';
+        create sequence shared; create table ticket (id int primary key default nextval('shared'));
+        insert into ticket default values; create unlogged table cache as select 1 as n
+    """)
+    store.workspace.savepoint("rich")
+    store.sql("delete from ticket; alter sequence shared restart")
+    assert store.workspace.restore_database("shop", "rich", tables=["customer", "ticket"]).warnings == []
+    with pytest.raises(pgfs.PgfsError, match="unlogged"):
+        store.workspace.restore_database("shop", "rich", tables="cache")
+    assert store.sql("table cache") == [(1,)]
+    store.sql("insert into ticket default values; alter table orders set unlogged")
+    assert store.diff("rich") == (
+        {"changed table orders", "changed sequence orders_id_seq"}, {"ticket": (1, 0, 0)}
+    )  # fmt: skip
+    store.sql("create view named as table customer")
+    store.workspace.savepoint("viewed")
+    store.sql("drop table customer cascade")
+    said = store.mount.run("db", "restore", "shop", "viewed", "--table", "customer").stderr
+    assert "foreign key orders_customer_fkey of orders, view named" in said
+
+
 def test_a_forks_changes_are_counted_once_and_can_be_taken(store, monkeypatch):
     mount, workspace = store.mount, store.workspace
     workspace.fork("try")
@@ -222,8 +246,8 @@ def test_a_forks_changes_are_counted_once_and_can_be_taken(store, monkeypatch):
     assert len(started) == 2
     with Console(mount.machine, cwd=mount.path) as console:
         for page in (console.get("/task", number=task.task), console.get("/step", number=task.steps[0])):
-            assert "<code>customer</code>" in page.text
-        assert "<code>event</code>" in console.get("/review", source="try").text
+            assert "customer" in page.text.partition("Database shop")[2]
+        assert "event" in console.get("/review", source="try").text.partition("Database shop")[2]
     with connected(mount.machine, cwd=mount.path, PGFS_ACTOR="robot") as agent:
         assert "db shop: rows +1 ~0 -0" in agent("tasks", limit=1)
         assert 'name="a secret"' in agent("db_diff", name="shop", old="base", rows=True)
@@ -231,6 +255,11 @@ def test_a_forks_changes_are_counted_once_and_can_be_taken(store, monkeypatch):
     cached = list((mount.machine.home / "cache").glob("*/*/db-shop-*"))
     assert cached
     assert not any(b"secret" in each.read_bytes() for each in cached)
+
+    monkeypatch.setattr(summaries, "_PER_LISTING", 1)
+    for day in (1, 2):
+        mount.run("run", "--", "pgfs", "db", "sql", "shop", f"delete from event where day = {day}")
+    assert [task.summary for task in workspace.tasks(limit=2)] == ["db shop: not compared", "db shop: rows +0 ~0 -1"]
 
     workspace.savepoint("own")
     done = workspace.restore_database("shop", "try")

@@ -1,10 +1,13 @@
 """A development database is one unit in reverts, undos and merges."""
 
+import shlex
+import subprocess
 import sys
 
 from tests.support.development import psql
 
 HOUSEKEEPING = ("select * from item for update", "analyze item", "vacuum freeze item", "checkpoint")
+LAZILY = "set synchronous_commit = off; "
 DATABASE = {
     "path": "/.pgfs-layer/db/shop",
     "change": "modified",
@@ -50,12 +53,11 @@ def test_steps_are_reverted_from_the_latest_back_despite_housekeeping(shop, moun
 
 
 def test_a_commit_that_the_server_writes_is_not_overlooked(shop, mount):
-    lazily = "set synchronous_commit = off; "
-    shop.step(lazily + insert("pear"))
+    shop.step(LAZILY + insert("pear"))
     mount.run("revert", "--step", "1")
     assert shop.items() == "apple"
     shop.step(insert("plum"))
-    shop.sql(lazily + insert("fig"))
+    shop.sql(LAZILY + insert("fig"))
     mount.run("revert", "--step", "2", status=3)
     shop.step("select * from item")
     assert mount.json("revert", "--step", "3")["version"] is None
@@ -121,3 +123,30 @@ def test_an_agent_may_roll_back_housekeeping_but_not_a_persons_commit(shop, moun
     refusal = mount.run("run", "--actor", "agent", "--", "pgfs", "rollback", "first", status=3).stderr
     assert "did to database shop" in refusal
     assert shop.items() == "apple fig"
+
+
+def test_a_commit_that_a_steps_backend_wrote_for_another_client_is_not_lost(shop, mount):
+    shop.sql("alter system set wal_writer_delay = '10s'")
+    shop.sql("select pg_reload_conf()")
+    shop.step(f"begin; savepoint one; {insert('pear')}; commit")
+    command = [*mount.machine.program, "-C", mount.path, "run", "--actor", "agent", "--", "psql", "-XAtq", shop.url]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=mount.machine.environment, **pipes) as agent:
+        print(f"begin; {insert('plum')} returning name;", file=agent.stdin, flush=True)
+        assert agent.stdout.readline() == "plum\n"
+        shop.sql(LAZILY + insert("fig"))
+        agent.communicate("select pg_switch_wal(); commit;\n")
+    refusal = mount.run("revert", "--step", "2", status=3)
+    assert "cannot tell" in refusal.stdout
+    assert "take back the database too" in refusal.stderr
+
+
+def test_the_moment_before_a_task_is_before_its_commits_and_repeats_no_id(shop, mount):
+    shop.sql("create table seeded (id serial primary key); insert into seeded default values")
+    shop.sql("insert into seeded default values")
+    lazy = shlex.join([*psql(LAZILY + "delete from item"), "-c", "checkpoint", shop.url])
+    mount.run("run", "--actor", "agent", "--", "sh", "-c", f"{lazy} && touch made")
+    assert mount.json("tasks", "last")[0]["databases"][0]["tables"][0]["deleted"] == 1
+    mount.run("rollback", "task:last^")
+    assert shop.items() == "apple"
+    assert int(shop.sql("insert into seeded default values returning id")) > 2

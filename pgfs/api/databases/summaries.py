@@ -4,7 +4,7 @@ The results stay in the disk cache, which a purge clears. They hold names and co
 """
 
 import contextlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from pgfs.api.history import History
 from pgfs.errors import DamageError, PgfsError
 from pgfs.history.databases import writers
+from pgfs.history.databases.timeline import DatabaseTimeline
 from pgfs.history.journal import steps, tasks
 from pgfs.model.database_changes import DatabaseDiff
 from pgfs.model.versions import not_in_all, spell, tip_of
@@ -23,22 +24,32 @@ if TYPE_CHECKING:
     from pgfs.api.attached.snapshots import Attached
 
 _DIGEST_BYTES = 32
+_PER_LISTING = 3
+
+Allowance = Iterator[int] | None
+"""It has an item for each further comparison that may be made. None sets no limit."""
 
 
-def of_task(history: History, task: int) -> list[DatabaseDiff]:
+def for_listing() -> Allowance:
+    """A comparison starts two servers, so a long list of tasks would take minutes."""
+    return iter(range(_PER_LISTING))
+
+
+def of_task(history: History, task: int, allowance: Allowance = None) -> list[DatabaseDiff]:
     call, database, workspace = history.connection.call, history.connection.database, history.branch.workspace_id
     if not history.has_had_databases:
         return []
     from pgfs.api.attached import moments
 
     old, new = call(tasks.bounds(database, history.branch, task))
-    found = between(history, old, new, call(tasks.family(database, workspace, task)))
+    found = between(history, old, new, call(tasks.family(database, workspace, task)), allowance)
     if not moments.attached_at(history, new):
         return found
     start, end = (moments.of_ref(history, f"task:{task}{caret}") for caret in ("^", ""))
     assert start
     assert end
-    return found + _of_snapshots(history, moments.snapshots_at(history, start), moments.snapshots_at(history, end))
+    before, after = (moments.snapshots_at(history, each) for each in (start, end))
+    return found + _of_snapshots(history, before, after, allowance)
 
 
 def of_fork(history: History, base: int, tip: int) -> list[DatabaseDiff]:
@@ -56,26 +67,35 @@ def of_step(history: History, step: int, old: int, new: int) -> list[DatabaseDif
     )
 
 
-def between(history: History, old: int, new: int, by_steps: Collection[int] | None = None) -> list[DatabaseDiff]:
-    """It looks only at the databases that a client or an edit has written to: with `by_steps`, in those steps."""
+def between(
+    history: History, old: int, new: int, by_steps: Collection[int] | None = None, allowance: Allowance = None
+) -> list[DatabaseDiff]:
+    """It looks only at the databases that were changed, or with `by_steps` at those that these steps used."""
     if not history.has_had_databases:
         return []
     connection, workspace = history.connection, history.branch.workspace_id
-    trees = Trees(connection.database, workspace)
-    versions = not_in_all([connection.call(trees.view(version)) for version in (new, old)])
-    names = set(connection.call(writers.among(connection.database, workspace, versions, by_steps)))
+    call, database = connection.call, connection.database
+    views = [call(Trees(database, workspace).view(version)) for version in (new, old)]
+    names = set(call(writers.among(database, workspace, not_in_all(views), by_steps)))
+    used = None if by_steps is None else call(writers.visited(database, workspace, by_steps))
+    if used is None or used - names:  # the server writes some commits itself
+        line = call(DatabaseTimeline.load(database, workspace))
+        unsure = [name for name in line.names if name not in names and (used is None or name in used)]
+        names |= {name for name in unsure if call(line.differs(name, *views))}
     if names:  # attaching one, or detaching it, changes no row
         from pgfs.api.attached.moments import attached_at
 
         names -= {*attached_at(history, old), *attached_at(history, new)}
-    found = (_summary(history, name, old, new) for name in sorted(names))
+    found = (_summary(history, name, old, new, allowance) for name in sorted(names))
     return [each for each in found if not each.is_empty]
 
 
-def _of_snapshots(history: History, old: Mapping[str, "Attached"], new: Mapping[str, "Attached"]) -> list[DatabaseDiff]:
+def _of_snapshots(
+    history: History, old: Mapping[str, "Attached"], new: Mapping[str, "Attached"], allowance: Allowance = None
+) -> list[DatabaseDiff]:
     """Nothing tells who has written to an attached database, so this counts everybody's changes."""
     found = (
-        _summary(history, name, tip_of(before.view), tip_of(after.view))
+        _summary(history, name, tip_of(before.view), tip_of(after.view), allowance)
         for name, after in new.items()
         if (before := old.get(name)) and before.manifest and after.manifest
         if before.manifest.digest != after.manifest.digest
@@ -83,7 +103,7 @@ def _of_snapshots(history: History, old: Mapping[str, "Attached"], new: Mapping[
     return [each for each in found if not each.is_empty]
 
 
-def _summary(history: History, name: str, old: int, new: int) -> DatabaseDiff:
+def _summary(history: History, name: str, old: int, new: int, allowance: Allowance) -> DatabaseDiff:
     from pgfs.api.databases import catalog, diff
 
     connection, nothing = history.connection, DatabaseDiff(name, str(old), str(new))
@@ -98,6 +118,8 @@ def _summary(history: History, name: str, old: int, new: int) -> DatabaseDiff:
             )
             stored = entry.read_bytes()
             return msgspec.json.decode(cipher.decode(stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]), type=DatabaseDiff)
+        if allowance and next(allowance, None) is None:
+            return replace(nothing, error="A list compares only a few tasks. Ask for this one by its number.")
         found = diff.between(history, name, old, new) or nothing
     except PgfsError as error:
         return replace(nothing, error=error.cause)

@@ -206,10 +206,13 @@ def _require_applicable(draft: Draft, found: list[Program], expect: str | None, 
     conflicts = [conflict_choices.explained(each, draft.kind) for each in draft.conflicts]
     conflicts += [Conflict(p.path, "open", f"{p.name()} has it open for writing") for p in writers]
     settling = "let one side win with --ours or --theirs, or merge those files by hand and then add --ours"
+    if draft.kind in conflict_choices.TAKING_BACK:
+        has_files = any(conflict.kind != "database" for conflict in draft.conflicts)
+        settling = conflict_choices.HINT if has_files else conflict_choices.DATABASE_HINT
     if conflicting := {conflict.path for conflict in conflicts}:
         raise EditConflictError(
             f"The {draft.kind} conflicts at {count(len(conflicting), 'path')}, so nothing was changed.",
-            (conflict_choices.HINT if draft.kind in conflict_choices.TAKING_BACK else settling)
+            settling
             if draft.conflicts
             else "stop the programs that have them open, or add --stop-programs; --force cuts them off",
             msgspec.structs.replace(_report(draft), changes=[], conflicts=conflicts, dry_run=dry_run, programs=found),

@@ -18,10 +18,11 @@ def tasks(history: History, *numbers: int | str, actor: str | None = None, limit
 
     A number may also be "last".
     """
-    return [summarised(history, task) for task in listed(history, *numbers, actor=actor, limit=limit)]
+    found, allowance = listed(history, *numbers, actor=actor, limit=limit), None if numbers else summaries.for_listing()
+    return [summarised(history, task, allowance) for task in reversed(found)][::-1]
 
 
-def summarised(history: History, task: Task) -> Task:
+def summarised(history: History, task: Task, allowance: summaries.Allowance) -> Task:
     try:
         compared = history.compare(None, "now", (), True, False, task.task)
         differences = history.connection.call(compared.differences())
@@ -31,5 +32,5 @@ def summarised(history: History, task: Task) -> Task:
     return replace(
         task, changes=found.shown, generated=sum(sum(fold.changes.values()) for fold in found.folds),
         folded=list(found.folded_lines(_MOST_FOLDS)), repositories=found.repositories,
-        databases=summaries.of_task(history, task.task),
+        databases=summaries.of_task(history, task.task, allowance),
     )  # fmt: skip

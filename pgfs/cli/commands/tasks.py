@@ -47,6 +47,8 @@ def tasks(numbers: tuple[str, ...], actor: str | None, limit: int | None, as_jso
     elif found:
         header = ("TASK", "STARTED", "ACTOR", "STEPS", "PROMPT", "CHANGES")
         output.table(map(_row, found[-_LISTED_TASKS:] if is_cut else found), header)
+        if skipped := [task.task for task in found if any(each.error for each in task.databases)]:
+            output.note(f"Where a database was not compared, name the task: pgfs tasks {skipped[-1]}")
         if is_cut and len(found) > _LISTED_TASKS:
             output.note(f"These are the latest {_LISTED_TASKS}. --limit lists more.")
     else:

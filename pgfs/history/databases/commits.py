@@ -91,7 +91,7 @@ class Commits:
     def _stored_by(self, passed: int, index: int, commits: list[Commit]) -> list[Change]:
         write = self._writes[index]
         start = next(w.version for w in self._writes[passed : index + 1] if (w.actor, w.step) == write[2:4])
-        is_writers = write.actor != SERVER_ACTOR and len(commits) == 1
+        is_writers = write.actor != SERVER_ACTOR and len(commits) == 1 and commits[0].is_alone
         return [Change(write, commit.at, is_writers, start) for commit in commits if commit.is_change]
 
     async def _more_writes(self) -> bool:

@@ -25,6 +25,17 @@ async def among(
     return found
 
 
+async def visited(database: Database, workspace: int, steps: Collection[int]) -> set[str]:
+    """The databases that these steps connected to. The server may have written their commits for them."""
+    rows = await database.fetch(
+        "select distinct split_part(substr(path, length($3) + 1), '/', 1)"
+        " from pgfs_data.step_read r, pgfs_data.split_reads(r.paths) path"
+        " where r.workspace = $1 and r.step = any($2) and starts_with(path, $3)",
+        workspace, list(steps), f"{DATABASES}/",
+    )  # fmt: skip
+    return {row[0] for row in rows}
+
+
 async def are_possible(database: Database, workspace: int) -> bool:
     """False if no tree of the workspace has ever had a database."""
     query = """

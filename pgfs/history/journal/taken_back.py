@@ -121,7 +121,7 @@ async def of_files(database: Database, branch: Branch, found: list[Reversal]) ->
         folded += overview.folded_lines(_NAMED_FOLDS)
     names = [f"{_name(path[1:])} ({change})" for path, change in changed.items()]
     lines = [f"Files that changed: {listed(names, _NAMED_PATHS)}."] * bool(names)
-    return "\n".join(lines + [_name(line) for line in folded[: _NAMED_FOLDS + 2]])
+    return "\n".join(lines + [_name(line) for line in list(dict.fromkeys(folded))[: _NAMED_FOLDS + 2]])
 
 
 async def _overwritten(segments: BranchSegments, restore: Reversal, steps: Collection[int]) -> list[int]:
