@@ -23,6 +23,8 @@ _ACCOUNTS_PER_SCALE = 100_000
 _FIRST_QUERY = "select aid from pgbench_accounts where aid = 300"
 _LOADS = {"1 client": ("-c1", 5000), "4 clients": ("-c4", 3000), "4 clients, reads only": ("-c4 -S", 25_000)}
 """pgbench's options, and the transactions of each client."""
+_RESTARTING = ("revert --task", "db restore")
+_COMMANDS = ("db url", "db sql", "db sql --at", "db diff", "tasks", *_RESTARTING, "db restore --table")
 _IDLE_SECONDS, _SETTLING_SECONDS = 30, 20
 _QUICK_ROUNDS = 3
 _PATH = f"PATH={postgres.programs()[0]}:$PATH"
@@ -124,6 +126,35 @@ class Comparison:
                     self.first_query(url)
             expect("the accounts", self.sql(url, "select count(*) from pgbench_accounts"), str(self.accounts["1 GB"]))
 
+    def run_commands(self, label: str) -> None:
+        """They all work on one task, which updates 99 accounts."""
+        with self.mounted(label) as (mount, url):
+
+            def timed(what: str, *words: str) -> str:
+                with self.samples.timing(what, label):
+                    printed = self.lab.command(mount, *words)
+                    if what in _RESTARTING:
+                        self.first_query(url)
+                return printed
+
+            changed = "select count(*) from pgbench_accounts where aid < 100 and abalance = 1"
+            update = "update pgbench_accounts set abalance = 1 where aid < 100"
+            for _ in range(self.lab.rounds):
+                self.lab.command(mount, "savepoint", before := unique("before"))
+                self.lab.command(mount, "run", "--", postgres.programs()[0] / "psql", "-Xc", update, url)
+                self.lab.command(mount, "savepoint", after := unique("after"))
+                timed("db url", "db", "url", _NAME)
+                expect("the present", timed("db sql", "db", "sql", _NAME, changed).split()[-1], "99")
+                expect("the past", timed("db sql --at", "db", "sql", _NAME, "--at", before, changed).split()[-1], "0")
+                expect("the diff", timed("db diff", "db", "diff", _NAME, before).split()[-3:], ["0", "99", "0"])
+                expect("the task", "~99" in timed("tasks", "tasks", "--limit", "1"), True)
+                timed("revert --task", "revert", "--task", "last")
+                expect("the revert", self.sql(url, changed), "0")
+                timed("db restore", "db", "restore", _NAME, after)
+                expect("the restore", self.sql(url, changed), "99")
+                timed("db restore --table", "db", "restore", _NAME, before, "--table", "pgbench_branches")
+                self.lab.command(mount, "rollback", before)
+
     def pgbench(self, url: str, load: str) -> float:
         options, transactions = _LOADS[load]
         report = self.sh(f"pgbench -n {options} -t {self.lab.sized(transactions)} '{url}'")
@@ -170,6 +201,8 @@ def run(lab: Lab) -> Table:
     idle = comparison.create_and_idle()
     say("forks and rollbacks")
     comparison.fork_and_roll_back()
+    for label in ("10 MB", "1 GB"):
+        comparison.run_commands(label)
     with comparison.plain_server() as plain:
         say("pgbench")
         comparison.run_pgbench(plain.format(_NAME))
@@ -192,6 +225,8 @@ def run(lab: Lab) -> Table:
         rates = f"{number(disk)} tps", f"{number(own)} tps"
         table.add(f"pgbench, {what}", "the plain disk", *rates, *Target(3).judge(disk / own))
     table.add("fork just after pgbench", "", "", duration(median("fork", "after load")))
+    for what in _COMMANDS:
+        table.add(f"`{what}` on 1 GB", "on 10 MB", duration(median(what, "10 MB")), duration(median(what, "1 GB")))
     table.add("`db create`", "", "", duration(median("create", "pgfs")))
     table.add(f"operations in {lab.sized(_IDLE_SECONDS)} idle seconds", "", "", "", *Target(0, "").judge(idle))
     return table

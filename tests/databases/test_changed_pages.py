@@ -7,7 +7,15 @@ from pgfs.api.databases.changed_pages import ChangedPages
 from pgfs.api.handle import WorkspaceHandle
 
 
-def test_a_transaction_that_is_under_way_costs_only_its_own_pages(shop, mount, api):
+def pages_to_read(mount, path, old, new, toast=None):
+    with WorkspaceHandle.open(mount.path) as workspace:
+        history = workspace.history()
+        one, other = (past.database_at(history, "shop", history.version(ref)) for ref in (old, new))
+        with one as before, other as after:
+            return ChangedPages.of(before, after).ranges(path, [toast])
+
+
+def test_an_open_transaction_and_a_restore_cost_only_their_own_pages(shop, mount, api):
     shop.sql("alter system set full_page_writes = off")  # recovery then writes no page that is up to date
     shop.sql("alter system set shared_buffers = '128kB'")
     shop.sql("create table wide with (autovacuum_enabled = off) as select generate_series(1, 100000) id")
@@ -32,8 +40,10 @@ def test_a_transaction_that_is_under_way_costs_only_its_own_pages(shop, mount, a
         tables = mount.json("db", "diff", "shop", old, new)["tables"]
         assert [(each["table"], each["deleted"]) for each in tables] == [("wide", 1)]
         if not pause:
-            with WorkspaceHandle.open(mount.path) as workspace:
-                history = workspace.history()
-                one, other = (past.database_at(history, "shop", history.version(ref)) for ref in (old, new))
-                with one as before, other as after:
-                    assert ChangedPages.of(before, after).ranges(path) == [range(128)]
+            assert pages_to_read(mount, path, old, new) == [range(128)]
+
+    mount.run("db", "restore", "shop", "after0")
+    shop.sql("delete from wide where ctid = '(200,1)'")
+    shop.sql("checkpoint")
+    assert pages_to_read(mount, path, "after0", "now") == [range(256)]
+    assert pages_to_read(mount, path, "after0", "now", path) == [range(512)]  # as if long values differed too

@@ -1,13 +1,14 @@
 """Finds the pages of a table that may hold different rows in two recovered copies of one server.
 
 A page holds the same rows in both if it came from the same writes, recovery has visited it in neither, and the
-transactions that it can mention ended alike. All other pages must be read.
+transactions that it can mention ended alike. Equal bytes can stand in for the same writes, as in the copy that a revert
+makes. All other pages must be read.
 """
 
 import functools
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from pgfs.api.databases.past import PastDatabase
 from pgfs.api.databases.scratch_tree import PAGE, Node, ScratchTree
@@ -47,8 +48,11 @@ class ChangedPages:
         is_recovered = any(is_visited for *_, is_visited in files[0].values())
         return files[0] == files[1] and not is_recovered and not self._stamped(inodes)
 
-    def ranges(self, path: str) -> list[range] | None:
-        """The page numbers of the table at this path. None stands for all."""
+    def ranges(self, path: str, toasts: Collection[str | None] = ()) -> list[range] | None:
+        """The page numbers of the table at this path. None stands for all.
+
+        Two forks may write equal pages that point to different long values, which lie in the files `toasts`.
+        """
         if not self._ended_alike:
             return None
         found: list[range] = []
@@ -56,28 +60,37 @@ class ChangedPages:
             old, new = (tree.find(f"{path}.{segment}" if segment else path) for tree in self._trees)
             if not (old or new):
                 break
-            for block in self._blocks(old, new) if old and new else range(_BLOCKS_PER_SEGMENT):
+            for block in self._blocks(old, new, toasts) if old and new else range(_BLOCKS_PER_SEGMENT):
                 first = (segment * _BLOCKS_PER_SEGMENT + block) * _PAGES_PER_BLOCK
                 found.append(
                     range(found.pop().start if found and found[-1].stop == first else first, first + _PAGES_PER_BLOCK)
                 )
         return found
 
-    def _blocks(self, old: Node, new: Node) -> list[int]:
+    def _blocks(self, old: Node, new: Node, toasts: Collection[str | None]) -> list[int]:
         end = block_count(max(old.size, new.size))
-        if not (old.stored and new.stored and _content(old) == _content(new)):
+        if not (old.stored and new.stored):
+            return list(range(end))
+        if (is_copy := _content(old) != _content(new)) and any(self.ranges(toast) for toast in toasts if toast):
             return list(range(end))
         is_same_size = old.size == new.size == old.intact == new.intact
         shared = end if is_same_size else min(old.intact, new.intact) >> BLOCK_BITS
         recovered = {page // _PAGES_PER_BLOCK for node in (old, new) for page in node.visited()}
-        written = self._written(*_content(old), shared) if self._stamped([old.stored[0]]) else ()
+        written = self._written((old, new), shared) if is_copy or self._stamped([old.stored[0]]) else ()
         return sorted({*range(shared, end), *recovered, *written})
 
-    def _written(self, inode: int, generation: int, end: int) -> Iterator[int]:
+    def _written(self, files: tuple[Node, Node], end: int) -> Iterator[int]:
+        skipped = int(_content(files[0]) != _content(files[1]))  # a copy's slices have a version of their own
         for first in range(0, end, _BLOCKS_PER_QUERY):
             blocks = list(range(first, min(first + _BLOCKS_PER_QUERY, end)))
-            old, new = (t.connection.call(t.trees.slices(t.view, inode, generation, blocks)) for t in self._trees)
-            yield from (block for block in blocks if old[block] != new[block])
+            fetches = [
+                tree.connection.start(tree.trees.slices(tree.view, *_content(file), blocks))
+                for tree, file in zip(self._trees, files, strict=True)
+            ]
+            old, new = (fetch.result() for fetch in fetches)
+            for block in blocks:
+                if [each[skipped:] for each in old[block]] != [each[skipped:] for each in new[block]]:
+                    yield block
 
     def _stamped(self, inodes: list[int]) -> set[int]:
         old, new = self._trees

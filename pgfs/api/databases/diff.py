@@ -187,7 +187,7 @@ class _Pair:
         unlogged = {heap.name for heaps in sides for heap in heaps if not heap.is_logged}
         old_heaps, new_heaps = ({heap.path: heap for heap in heaps if heap.name not in unlogged} for heaps in sides)
         ranges = {
-            path: self._pages.ranges(path)
+            path: self._pages.ranges(path, {old_heaps[path].toast, new_heaps[path].toast})
             for path in old_heaps.keys() & new_heaps.keys()
             if self._pages and self._reads_alike(old_heaps[path], new_heaps[path], columns)
         }

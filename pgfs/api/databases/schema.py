@@ -124,6 +124,7 @@ _TABLES = f"""
     with {_RELATIONS}
     select oid, name, oid::regclass::text, coalesce(pg_partition_root(oid)::oid, oid),
            relkind <> 'p' and relispopulated, relpersistence = 'p', pg_relation_filepath(oid),
+           pg_relation_filepath(reltoastrelid),
            array(select (attname::text, attnum::integer, atttypid::bigint,
                          concat(attmissingval::text, case when attgenerated = 'v' then pg_get_expr(adbin, adrelid) end))
                  from pg_attribute left join pg_attrdef on (adrelid, adnum) = (attrelid, attnum)
@@ -160,6 +161,8 @@ class Heap(NamedTuple):
 
     name: str
     path: str
+    toast: str | None
+    """The path of its long values."""
     columns: dict[str, Column]
     is_logged: bool
 
@@ -177,9 +180,9 @@ def definitions(session: Session) -> dict[Item, str]:
 
 def tables(session: Session) -> dict[str, Table]:
     found, heaps = {}, defaultdict[int, list[Heap]](list)
-    for oid, name, full_name, root, has_rows, is_logged, path, listed, keys in session.rows(_TABLES):
+    for oid, name, full_name, root, has_rows, is_logged, path, toast, listed, keys in session.rows(_TABLES):
         columns = {column: Column(*rest) for column, *rest in listed}
-        heaps[root] += [Heap(full_name, path, columns, is_logged)] * has_rows
+        heaps[root] += [Heap(full_name, path, toast, columns, is_logged)] * has_rows
         if oid == root:
             names = {column.number: column_name for column_name, column in columns.items()}
             found[name] = Table(name, columns, [[names[n] for n in key] for (key,) in keys], heaps[root])
