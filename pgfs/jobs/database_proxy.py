@@ -19,7 +19,7 @@ from pgfs.daemon.control import protocol
 from pgfs.daemon.control.client import Daemon, NotRunning
 from pgfs.daemon.registry import Record
 from pgfs.daemon.services import clients, postgres
-from pgfs.daemon.services.endpoints import EXACT_PORT, PORT, PROXY, SANDBOX_PROXY, TCP_PROXY
+from pgfs.daemon.services.endpoints import EXACT_PORT, PROXY, SANDBOX_PROXY, TCP_PROXY
 from pgfs.errors import PgfsError, RefusedError, UsageError
 
 _CANCEL, _SSL, _GSS = (struct.pack("!hh", 1234, minor) for minor in (5678, 5679, 5680))
@@ -73,7 +73,7 @@ class Proxy:
                 if startup[4:8] != _CANCEL:
                     self._relay(client, pid, startup, is_exact)
                 elif host := self._hosts.get(startup[8:12]):
-                    with _connect(host) as server:
+                    with postgres.connect(host) as server:
                         server.sendall(startup)
                         server.recv(1)
             except PgfsError as error:
@@ -137,7 +137,7 @@ def _open(daemon: Daemon, startup: bytes, is_confined: bool) -> tuple[Path, sock
             raise RefusedError(f"A sandbox may log in only as {name}.", "use DATABASE_URL")
         host, server, greeting = postgres.start(daemon, name, defined[name]), None, list[bytes]()
         with suppress(OSError):
-            server = _connect(host)
+            server = postgres.connect(host)
             if is_confined:  # after connecting, so that no rollback can bring back the rights before the login
                 postgres.confine(host, name)
             server.sendall(startup)
@@ -154,16 +154,6 @@ def _open(daemon: Daemon, startup: bytes, is_confined: bool) -> tuple[Path, sock
 def _ends_greeting(message: bytes) -> bool:
     asks_password = message.startswith(b"R") and message[5:9] != bytes(4)
     return asks_password or message.startswith((b"Z", b"E"))
-
-
-def _connect(host: Path) -> socket.socket:
-    server = socket.socket(socket.AF_UNIX)
-    try:
-        server.connect(str(host / f".s.PGSQL.{PORT}"))
-    except OSError:
-        server.close()
-        raise
-    return server
 
 
 def _startup_message(client: socket.socket) -> bytes:

@@ -57,7 +57,7 @@ class Program(msgspec.Struct, frozen=True):
             stopped = f"{'Would stop' if dry_run else 'Stopped'} the server of database {self.path.rpartition('/')[2]}"
             return f"{stopped}, which starts again with the next connection."
         if self.reason == "service":
-            name = self.name() if self.pid else self.command
+            name = self.name() if self.pid and dry_run else self.command  # a restart gives it another pid
             return f"{'Would restart' if dry_run else 'Restarted'} the service {name}."
         if self.outcome == "blocks":
             return f"In the way: {self.objection()}."

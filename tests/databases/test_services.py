@@ -52,7 +52,8 @@ def test_redis_goes_back_and_forks_with_the_files(mount, machine, kind):
     assert (running["sandboxed"], running["data"]) == (kind == "--sandbox", ["/cache"])
     mount.run("restore", "empty", "code")
     assert is_running(running["host_pid"])
-    assert "Restarted the service" in mount.run("restore", "apple", "cache").stderr
+    said = mount.run("restore", "apple", "cache").stderr
+    assert ("Restarted the service" in said, "(pid" in said) == (True, False)
     assert redis.ask("get", "fruit") == "apple"
 
     mount.run("fork", "try")

@@ -108,7 +108,7 @@ class AttachedRestore:
 
     def _finished(self, report: DatabaseRestore, before: Attached) -> DatabaseRestore:
         snapshot_edits.take_all(self._snapshotter)  # so that later refs have the restored state
-        version, options = tip_of(before.view), [word for each in report.tables for word in ("--table", each)]
+        version, options = tip_of(before.view), table_restore.options(report.tables)
         return replace(report, before=str(version), undo=["db", "restore", self._name, spell(version), *options])
 
 

@@ -101,7 +101,7 @@ def _tables(
             with step_journal.step(workspace, "db restore", {"name": name, "ref": ref, "tables": plan.names}):
                 progress("Restoring")
                 table_restore.apply(plan, then.dsn, dsn, note_version)
-    undo = ["db", "restore", name, spell(saved[0]), *(word for table in plan.names for word in ("--table", table))]
+    undo = ["db", "restore", name, spell(saved[0]), *table_restore.options(plan.names)]
     return DatabaseRestore(name, str(source), str(saved[0]), plan.names, undo, warnings=plan.warnings)
 
 

@@ -228,6 +228,11 @@ def apply(plan: Plan, source: Dsn, target: Dsn, when_locked: Callable[[], object
             raise _failure(plan, said.read().decode(errors="replace"))
 
 
+def options(tables: Iterable[str]) -> list[str]:
+    """The arguments of `db restore` that name these tables."""
+    return [word for table in tables for word in ("--table", table)]
+
+
 def _script(statements: Iterable[str]) -> bytes:
     return "".join(f"{each};\n" for each in statements).encode()
 
@@ -309,5 +314,4 @@ def _failure(plan: Plan, said: str) -> PgfsError:
 
 
 def _conflict(cause: str, tables: Iterable[str]) -> ConflictError:
-    options = shlex.join(word for table in sorted(tables) for word in ("--table", table))
-    return ConflictError(f"{cause}, so nothing was changed.", f"add {options}")
+    return ConflictError(f"{cause}, so nothing was changed.", f"add {shlex.join(options(sorted(tables)))}")

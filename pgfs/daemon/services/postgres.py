@@ -126,12 +126,21 @@ def start(daemon: Daemon, name: str, definition: Definition) -> Path:
     raise UnavailableError(f"Database {name} did not start{cause_in(log.read_text(errors='replace'))}.", f"read {log}")
 
 
+def connect(host: Path) -> socket.socket:
+    server = socket.socket(socket.AF_UNIX)
+    try:
+        server.connect(str(host / f".s.PGSQL.{PORT}"))
+    except OSError:
+        server.close()
+        raise
+    return server
+
+
 def execute(host: Path, statement: str) -> None:
     """Runs one of pgfs's own statements, which returns nothing."""
     options = f"user\0{ADMINISTRATOR}\0database\0postgres\0\0".encode()
     query = statement.encode() + b"\0"
-    with socket.socket(socket.AF_UNIX) as server, server.makefile("rb") as replies:
-        server.connect(str(host / f".s.PGSQL.{PORT}"))
+    with connect(host) as server, server.makefile("rb") as replies:
         server.sendall(struct.pack("!ihh", len(options) + 8, 3, 0) + options)
         server.sendall(b"Q" + struct.pack("!i", len(query) + 4) + query + b"X\0\0\0\4")
         while header := replies.read(5):
