@@ -21,15 +21,13 @@ from pgfs.daemon.registry import Record
 from pgfs.daemon.services import clients, postgres
 from pgfs.daemon.services.endpoints import EXACT_PORT, PROXY, SANDBOX_PROXY, TCP_PROXY
 from pgfs.errors import PgfsError, RefusedError, UsageError
+from pgfs.model.databases import DATA, directory_of
 
 _CANCEL, _SSL, _GSS = (struct.pack("!hh", 1234, minor) for minor in (5678, 5679, 5680))
 _LONGEST_STARTUP, _STARTUP_SECONDS = 10_000, 60
 _QUIET_SECONDS, _BUSY_SECONDS = 1, 300
 _ATTEMPTS = 5
 _GOING_AWAY = (b"\0C57P01\0", b"\0C57P03\0")  # it is shutting down, or starting up
-_CHECKPOINT = """do $$ begin
-    if pg_current_wal_insert_lsn() - (pg_control_checkpoint()).redo_lsn > 1 << 20 then checkpoint; end if;
-end $$"""
 
 
 class Proxy:
@@ -37,6 +35,8 @@ class Proxy:
         self._record, self._name = record, name
         self._hosts: dict[bytes, Path] = {}
         """The server of each backend, by the pid in a request to cancel."""
+        self._data: dict[Path, Path] = {}
+        """Each server's data directory."""
         self._used: set[Path] = set()
         """The servers that have answered since the last look."""
         self._has_traffic = threading.Event()
@@ -59,7 +59,9 @@ class Proxy:
             for host in [host for host, due in waiting.items() if host not in used or due < time.monotonic()]:
                 del waiting[host]
                 with suppress(OSError, PgfsError):
-                    postgres.execute(host, _CHECKPOINT)
+                    # Once the server has stopped, an open file could make an unmount fail.
+                    if (host / f".s.PGSQL.{PORT}").exists() and postgres.has_long_log(self._data[host]):
+                        postgres.execute(host, "checkpoint")
             waiting = dict.fromkeys(used, time.monotonic() + _BUSY_SECONDS) | waiting
 
     def _serve(self, client: socket.socket, is_exact: bool) -> None:
@@ -90,6 +92,7 @@ class Proxy:
             daemon.ask(protocol.OpenDatabases(), type(None))
             daemon = postgres.serving(daemon)
         host, server, greeting = _open(daemon, startup, is_confined)
+        self._data[host] = daemon.record.path / directory_of(host.name)[1:] / DATA
         with server:
             backend = next((message[5:9] for message in greeting if message.startswith(b"K")), b"")
             if backend:

@@ -2,7 +2,7 @@
 
 import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 CONTROL_FILE, DIRECTORY = "global/pg_control", "pg_wal"
@@ -39,6 +39,21 @@ def next_transaction(control: bytes) -> int:
     return int(_CHECKPOINT.unpack_from(control)[2])
 
 
+def reaches(control: bytes, distance: int, segment_bytes: int, read: Callable[[str, int, int], bytes]) -> bool:
+    """Whether the log goes on this far beyond the last checkpoint. `read` takes a file's name, an offset and a size."""
+    start, timeline, _ = _CHECKPOINT.unpack_from(control)
+    for unit, ahead in ((_PAGE, 0), (segment_bytes, 1)):  # a switch to the next file leaves pages out
+        position = ((start + distance) // unit + ahead) * unit
+        header = read(_file_name(timeline, position, segment_bytes), position % segment_bytes, _PAGE_HEADER.size)
+        if header and _PAGE_HEADER.unpack(header)[1] == position:
+            return True
+    return False
+
+
+def _file_name(timeline: int, position: int, segment_bytes: int) -> str:
+    return "{:08X}{:08X}{:08X}".format(timeline, *divmod(position // segment_bytes, (1 << 32) // segment_bytes))
+
+
 class WalReader:
     """Reads on from a checkpoint. Feed it the file that `wanted()` names, until that has no more."""
 
@@ -55,9 +70,7 @@ class WalReader:
         """Those that have changed one, as far as they are sure to be open."""
 
     def wanted(self) -> str:
-        return "{:08X}{:08X}{:08X}".format(
-            self._timeline, *divmod(self._position // self._size, (1 << 32) // self._size)
-        )
+        return _file_name(self._timeline, self._position, self._size)
 
     def rewind(self) -> None:
         """Returns to the start of a record that was cut off, to read it from a later state of the files."""

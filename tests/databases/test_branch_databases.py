@@ -5,6 +5,7 @@ import mmap
 import os
 import signal
 
+from pgfs.daemon.services import postgres
 from tests.support.development import Shop, psql
 from tests.support.harness import wait_until
 
@@ -70,6 +71,18 @@ def test_names_and_variables(shop, mount):
     assert "has no database 'shop'" in shop.sql("select 1", status=2)
     mount.run("rollback", "first")
     assert shop.items() == "apple"
+
+
+def test_only_a_long_log_gets_a_checkpoint(shop, mount):
+    data = mount / ".pgfs-layer/db/shop/data"
+    direct = f"{shop.url}/shop"  # the proxy does not see these clients
+    assert not postgres.has_long_log(data)
+    for statement in ("insert into item select generate_series(1, 30000)", "select pg_switch_wal(); delete from item"):
+        before = shop.sql("checkpoint; select redo_lsn from pg_control_checkpoint()", direct)
+        assert not postgres.has_long_log(data)
+        shop.sql(statement)
+        moved = f"select redo_lsn > '{before}' from pg_control_checkpoint()"
+        wait_until(lambda moved=moved: shop.sql(moved, direct) == "t")
 
 
 def test_the_kernel_keeps_a_tables_pages_through_a_write_and_a_savepoint(shop, mount):

@@ -8,6 +8,7 @@ import struct
 import subprocess
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -18,7 +19,7 @@ from pgfs.daemon.control import protocol
 from pgfs.daemon.control.client import Daemon
 from pgfs.daemon.services.endpoints import PORT, PROXY, Endpoints
 from pgfs.errors import PgfsError, UnavailableError
-from pgfs.model import databases
+from pgfs.model import databases, wal
 from pgfs.model.databases import ADMINISTRATOR, DATA, DEFINITION, Definition
 from pgfs.model.limits import DATABASES
 from pgfs.model.services import ServiceSpec
@@ -27,8 +28,9 @@ from pgfs.store.private_server import binaries
 from pgfs.util.decoding import UNREADABLE
 
 _START_SECONDS = 300
+_SEGMENT_MIB, _SHORT_LOG = 4, 1 << 20
 _INITDB = ("--no-sync", "--encoding=UTF8", "--locale=C.UTF-8", f"--username={ADMINISTRATOR}", "--auth-local=trust",
-           "--auth-host=reject", "--wal-segsize=4", "--no-instructions")  # fmt: skip
+           "--auth-host=reject", f"--wal-segsize={_SEGMENT_MIB}", "--no-instructions")  # fmt: skip
 _SETTINGS = """
 # pgfs's defaults. ALTER SYSTEM overrides them.
 wal_level = minimal                 # a bulk load is then stored once, and an idle server writes nothing
@@ -148,6 +150,17 @@ def execute(host: Path, statement: str) -> None:
             if header.startswith(b"E"):
                 message = next(field[1:] for field in body.split(b"\0") if field.startswith(b"M"))
                 raise PgfsError(f"The database refused a statement: {message.decode(errors='replace')}.", "try again")
+
+
+def has_long_log(data: Path) -> bool:
+    """Whether a recovery would have much to replay. Asking the server would add history: a session writes caches."""
+
+    def read(name: str, offset: int, size: int) -> bytes:
+        with suppress(FileNotFoundError), (data / wal.DIRECTORY / name).open("rb", buffering=0) as file:
+            return os.pread(file.fileno(), size, offset)
+        return b""
+
+    return wal.reaches((data / wal.CONTROL_FILE).read_bytes(), _SHORT_LOG, _SEGMENT_MIB << 20, read)
 
 
 def confine(host: Path, name: str) -> None:
