@@ -19,7 +19,7 @@ from pgfs.daemon.control import protocol
 from pgfs.daemon.control.client import Daemon, NotRunning
 from pgfs.daemon.registry import Record
 from pgfs.daemon.services import clients, postgres
-from pgfs.daemon.services.endpoints import EXACT_PORT, PROXY, SANDBOX_PROXY, TCP_PROXY
+from pgfs.daemon.services.endpoints import EXACT_PORT, PORT, PROXY, SANDBOX_PROXY, TCP_PROXY
 from pgfs.errors import PgfsError, RefusedError, UsageError
 from pgfs.model.databases import DATA, directory_of
 
@@ -80,6 +80,8 @@ class Proxy:
                         server.recv(1)
             except PgfsError as error:
                 client.sendall(_report(b"E", "FATAL", "08004", error.cause, error.hint))
+            except OSError as error:
+                client.sendall(_report(b"E", "FATAL", "08004", f"Cannot reach the database: {error}.", "pgfs doctor"))
 
     def _relay(self, client: socket.socket, pid: int, startup: bytes, is_exact: bool) -> None:
         fork = None if is_exact else clients.fork_of(pid, self._record)
