@@ -37,6 +37,12 @@ SCHEMA = f"""
 """
 
 
+def cached_summaries(mount):
+    """Other tests' workspaces share the home."""
+    (workspace,) = mount.sql("select uuid from pgfs_data.workspace where name = :ws")
+    return list((mount.machine.home / "cache").glob(f"*-{workspace['uuid']}/*/db-shop-*"))
+
+
 class Store:
     def __init__(self, mount, workspace):
         self.mount, self.workspace = mount, workspace
@@ -252,7 +258,7 @@ def test_a_forks_changes_are_counted_once_and_can_be_taken(store, monkeypatch):
         assert "db shop: rows +1 ~0 -0" in agent("tasks", limit=1)
         assert 'name="a secret"' in agent("db_diff", name="shop", old="base", rows=True)
         assert '["off"]' in agent("db_query", name="shop", query="show is_superuser")
-    cached = list((mount.machine.home / "cache").glob("*/*/db-shop-*"))
+    cached = cached_summaries(mount)
     assert cached
     assert not any(b"secret" in each.read_bytes() for each in cached)
 
@@ -291,6 +297,6 @@ def test_an_agent_is_bound_by_the_policy_and_is_no_superuser(shop, mount):
     assert shop.items() == "apple pear"
 
     mount.run("tasks")
-    assert (cached := list((mount.machine.home / "cache").glob("*/*/db-shop-*")))
+    assert (cached := cached_summaries(mount))
     mount.run("purge", "--yes", "file")
     assert not any(each.exists() for each in cached)
