@@ -28,6 +28,20 @@ begin
         ), 'pgfs savepoints lists trees that were kept'));
 end $$;
 
+-- Expecting a single segment, PostgreSQL would read the whole log once for each. Being strict, this is not inlined, so
+-- `rows` counts.
+create function pgfs_data.named_segments(ws integer)
+returns table (number integer, base bigint, branch_name text, view int8multirange, shown int8multirange)
+language sql stable strict rows 2000 as $$
+    select s.number, s.base, b.branch_name, b.view, b.shown
+    from (select * from pgfs_data.named_branch b where b.ws = $1 offset 0) b
+    join pgfs_data.segment s on s.workspace = $1 and s.branch = b.id
+$$;
+
+create or replace view pgfs_data.named_segment with (security_invoker) as
+select w.id as ws, s.number, s.base, w.name as workspace_name, s.branch_name, s.view, s.shown
+from pgfs_data.workspace w, pgfs_data.named_segments(w.id) s;
+
 -- Not from pgfs_data.log: PostgreSQL cannot push a join on `step` or `path` into its union.
 create or replace view pgfs.operations with (security_invoker) as
 select s.workspace_name as workspace, s.branch_name as branch, o.version, o.at, o.kind, o.path || '' as path, o.actor,

@@ -1,6 +1,7 @@
 """The views and functions of schema pgfs."""
 
 import hashlib
+import itertools
 import json
 import os
 import stat
@@ -344,6 +345,22 @@ def test_sql_spells_paths_as_python_does(machine):
     assert [row["back"] for row in found] == ["\\x" + name.hex() for name in names]
 
 
+def rows_read(plan):
+    own = (plan["Actual Rows"] + plan.get("Rows Removed by Filter", 0)) * plan["Actual Loops"]
+    return own * (plan.get("Relation Name") == "operation") + sum(map(rows_read, plan.get("Plans", ())))
+
+
+def test_a_view_does_not_read_the_log_again_for_each_rollback(own_machine):
+    mount = own_machine.mount()
+    mount.sh("for n in $(seq 20); do touch $n-{1..30}; pgfs savepoint; touch gone; pgfs rollback; done")
+    stored = int(own_machine.psql("select count(*) from pgfs_data.operation"))
+    for statistics in ("select", "analyze"):
+        own_machine.psql(statistics)
+        for view, branch in itertools.product(("operations", "file_history"), ("", "and branch = 'main'")):
+            query = f"explain (analyze, format json) select * from pgfs.{view} where workspace = '{mount.workspace}'"
+            assert stored <= rows_read(json.loads(own_machine.psql(f"{query} {branch}"))[0]["Plan"]) < 8 * stored
+
+
 def test_filters_on_path_and_time_use_an_index(own_machine):
     mount = own_machine.mount()
     mount.sh("pgfs savepoint")
@@ -353,10 +370,6 @@ def test_filters_on_path_and_time_use_an_index(own_machine):
     mount.sh("pgfs run -- touch in-a-step")
     own_machine.psql("analyze")
     at, version = mount.sql("select at, version from pgfs.operations order by version offset 500 limit 1")[0].values()
-
-    def rows_read(plan):
-        own = (plan["Actual Rows"] + plan.get("Rows Removed by Filter", 0)) * plan["Actual Loops"]
-        return own * (plan.get("Relation Name") == "operation") + sum(map(rows_read, plan.get("Plans", ())))
 
     conditions = ("path = '/77'", "path ^@ '/277'", "path like '/277%'")
     for source in (
