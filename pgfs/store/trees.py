@@ -253,6 +253,30 @@ class Trees:
         )  # fmt: skip
         return [(row[0], row[1], row[2]) for row in rows]
 
+    async def has_had(self, top: bytes, name: bytes) -> bool:
+        """Whether any view has the path /top/name."""
+        query = """
+            select exists (select from pgfs_data.entry_version above, pgfs_data.entry_version below
+                           where (above.workspace, above.directory, above.name) = ($1, $2, $3)
+                             and (below.workspace, below.directory, below.name) = ($1, above.inode, $4))
+        """
+        return bool(await self._database.value(query, self._workspace, ROOT, top, name))
+
+    async def next_replacement(self, branch: str, after: int, directory: int, name: bytes) -> int | None:
+        """For a name that only edits change: the end of the branch's next edit that puts a file there."""
+        found: int | None = await self._database.value(
+            """
+            select (select version + span from pgfs_data.log_edits($1) where version <= e.version
+                    order by version desc limit 1)
+            from pgfs_data.entry_version e, pgfs_data.branch b
+            where (e.workspace, e.directory, e.name) = ($1, $2, $3) and e.version > $4 and e.inode is not null
+              and (b.workspace, b.name) = ($1, $5) and e.version <@ pgfs_data.timeline($1, b.id)
+            order by e.version limit 1
+            """,
+            self._workspace, directory, name, after, branch,
+        )  # fmt: skip
+        return found
+
     async def sources(self, inodes: Sequence[int]) -> list[tuple[int, int]]:
         """Pairs each file with itself, and with every file from which a merge or a restore may have taken its bytes."""
         rows = await self._database.fetch(

@@ -220,6 +220,10 @@ class MountAndDisk(RuleBasedStateMachine):
     @rule(pick=picks)
     def roll_back(self, pick):
         moment = self.moments[pick % len(self.moments)]
+        paths = {entry["inode"]: name for name, entry in moment.tree.items()}
+        # An appender would go on in whichever file takes its path, as no disk does. The tests of log files cover that.
+        for held in [each for each in self.held if each.flags & os.O_APPEND and each.inode not in paths]:
+            self.close(self.held.index(held))
         self.remember(by_name=False)
         with returning(self.ours, moment.tree):
             self.workspace.rollback(moment.ref)
@@ -229,7 +233,6 @@ class MountAndDisk(RuleBasedStateMachine):
             shown = os.lstat(f"{self.ours}{name}")
             os.utime(f"{self.plain}{name}", ns=(shown.st_atime_ns, shown.st_mtime_ns), follow_symlinks=False)
         self.inodes = moment.inodes.copy()
-        paths = {entry["inode"]: name for name, entry in moment.tree.items()}
         for held in self.held.copy():
             # A file that the rollback took away stays as it was, like an unlinked one.
             if held.inode in paths:

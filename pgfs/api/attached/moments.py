@@ -18,13 +18,6 @@ from pgfs.model.versions import tip_of
 from pgfs.store.trees import Trees
 
 _WORK = re.compile(r"(?:([^@]+)@)?(step|task):(\w+)(\^?)")
-_FOLLOWING = """
-    select (select version + span from pgfs_data.log_edits($1) where version <= e.version order by version desc limit 1)
-    from pgfs_data.entry_version e, pgfs_data.branch b
-    where (e.workspace, e.directory, e.name) = ($1, $2, $3) and e.version > $4 and e.inode is not null
-      and (b.workspace, b.name) = ($1, $5) and e.version <@ pgfs_data.timeline($1, b.id)
-    order by e.version limit 1
-"""
 
 
 class Moment(NamedTuple):
@@ -61,14 +54,13 @@ def version_of(history: History, name: str, ref: str) -> int:
 def snapshots_at(history: History, moment: Moment) -> dict[str, Attached]:
     """For a start, the latest snapshots before it. For an end, the next ones, if they may hold the work's changes."""
     version = history.version(f"{moment.branch}@{moment.at.isoformat() if moment.at else 'now'}")
-    found, connection, workspace = attached_at(history, version), history.connection, history.branch.workspace_id
+    found, call = attached_at(history, version), history.connection.call
+    trees = Trees(history.connection.database, history.branch.workspace_id)
     if not (moment.is_end and moment.at):
         return found
     for name, each in found.items():
-        path = f"{databases.directory_of(name)}/{SNAPSHOT}"
-        directory = connection.call(Trees(connection.database, workspace).find(each.view, path))
-        arguments = workspace, directory, MANIFEST.encode(), version, moment.branch
-        following = connection.call(connection.database.value(_FOLLOWING, *arguments))
+        directory = call(trees.find(each.view, f"{databases.directory_of(name)}/{SNAPSHOT}"))
+        following = directory and call(trees.next_replacement(moment.branch, version, directory, MANIFEST.encode()))
         later = attached_at(history, following).get(name) if following else None
         if later and later.manifest and later.manifest.since < moment.at.timestamp():
             found[name] = later

@@ -4,9 +4,9 @@ from collections.abc import Collection
 
 from pgfs.model import databases
 from pgfs.model.limits import DATABASES, LAYER_DIRECTORY
-from pgfs.model.operations import ROOT
 from pgfs.model.versions import View
 from pgfs.store.pg.database import Database
+from pgfs.store.trees import Trees
 
 
 async def among(
@@ -38,9 +38,4 @@ async def visited(database: Database, workspace: int, steps: Collection[int]) ->
 
 async def are_possible(database: Database, workspace: int) -> bool:
     """False if no tree of the workspace has ever had a database."""
-    query = """
-        select exists (select from pgfs_data.entry_version layer, pgfs_data.entry_version below
-                       where (layer.workspace, layer.directory, layer.name) = ($1, $2, $3)
-                         and (below.workspace, below.directory, below.name) = ($1, layer.inode, $4))
-    """
-    return bool(await database.value(query, workspace, ROOT, LAYER_DIRECTORY, DATABASES.rpartition("/")[2].encode()))
+    return await Trees(database, workspace).has_had(LAYER_DIRECTORY, DATABASES.rpartition("/")[2].encode())
