@@ -187,7 +187,7 @@ class History:
         if file.entry.kind not in ("file", "symlink"):
             raise PgfsError(f"{file.entry.path} is a {file.entry.kind} in {ref}.", "pgfs ls REF PATH describes it")
         record(file.entry.path)
-        return map(bytes, file.pieces())
+        return file.stream()
 
     def preview_rollback(self, ref: str | None) -> Rollback:
         head = self._call(workspaces.head(self._database, self.branch)).version

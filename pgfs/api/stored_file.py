@@ -14,8 +14,10 @@ from pgfs.model.operations import Attributes
 from pgfs.model.versions import View, tip_of
 from pgfs.store.trees import Trees
 
-_BLOCKS_PER_QUERY = 4  # object storage charges for each request
-_BLOCKS_AHEAD = 8
+_BLOCKS_PER_QUERY = 2
+_BLOCKS_PER_QUERY_OF_A_STREAM = 4
+"""Smaller queries overlap better, but object storage charges for each request."""
+_BLOCKS_AHEAD = 6
 _BLOCKS_KEPT = 16
 
 
@@ -42,6 +44,7 @@ class StoredFile:
         self._file = (trees, view, inode, attributes, path)
         self._target = attributes.target
         self._size = attributes.size if stat.S_ISREG(attributes.mode) else 0
+        self._blocks_per_query = _BLOCKS_PER_QUERY
         self._lock = threading.Lock()
         self._blocks: OrderedDict[int, Future[dict[int, Block]]] = OrderedDict()
         """The latest used comes last."""
@@ -70,6 +73,11 @@ class StoredFile:
         for number, low, high in block_spans(offset, end):
             yield self._block(number, limit).read(low, high)
 
+    def stream(self) -> Iterator[bytes]:
+        """The whole content, in fewer queries than pieces() takes."""
+        self._blocks_per_query = _BLOCKS_PER_QUERY_OF_A_STREAM
+        return map(bytes, self.pieces())
+
     def line(self, offset: int) -> bytes:
         """The bytes from `offset` up to and including the next newline."""
         joined, step = io.BytesIO(), 256
@@ -93,7 +101,7 @@ class StoredFile:
                 if first in blocks:
                     blocks.move_to_end(first)
                     continue
-                following = range(first, min(first + _BLOCKS_PER_QUERY, limit))
+                following = range(first, min(first + self._blocks_per_query, limit))
                 wanted = [n for n in following if n not in blocks]
                 blocks |= dict.fromkeys(wanted, self._connection.start(tree_reader.blocks(*self._file, wanted)))
             fetch = blocks[number]
