@@ -39,6 +39,10 @@ def cut_power(path):
     fcntl.ioctl(descriptor, _SHUTDOWN, struct.pack("I", _WITHOUT_FLUSHING))
     os.close(descriptor)
     wait_until(lambda: not subprocess.run(["umount", path], capture_output=True).returncode)
+    # Another test's mount namespace may still hold the dead filesystem, and the same image would lead back to it.
+    image, copy = path.with_suffix(".image"), path.with_suffix(".copy")
+    subprocess.run(["cp", "--sparse=always", image, copy], check=True)
+    copy.replace(image)
     _mount(path)
 
 

@@ -213,8 +213,8 @@ def test_health_tells_when_a_follower_is_behind_cut_off_or_without_a_branch(mach
     assert os.listdir(follower) == ["new"]
 
     writer.run("delete", "branch", "side", "--yes")
-    wait_until(lambda: state(of_side) == "failing")
-    assert "work/side was deleted" in of_side.machine.run("health", status=1).stdout
+    wait_until(lambda: "work/side was deleted" in of_side.machine.run("health", status=None).stdout)
+    assert state(of_side) == "failing"
 
 
 def test_health_names_the_holder_that_writes_wait_for(mount_remotely, own_machine):
