@@ -4,18 +4,20 @@ pyfuse3 allows only one mount in a process, and importing it takes longer than a
 """
 
 import errno
+import itertools
 import os
 import struct
 from collections.abc import Callable, Mapping, Sequence
 
 ATTRIBUTES = struct.Struct("QQQqqqIIIIIIIII4x")
 KEEP_CACHE = 2
+Listing = Sequence[tuple[bytes, int, int]]
 
 _REQUEST, _REPLY, _DIRECTORY_ENTRY = struct.Struct("IIQQ16x"), struct.Struct("IiQ"), struct.Struct("QQII")
 _MINOR_VERSION = 31
 _BIG_WRITES, _INVALIDATE_ON_MTIME, _SET_MOST_PAGES, _MOST_PAGES = 1 << 5, 1 << 12, 1 << 22, 256
 _LONGEST_WRITE = 1 << 15
-_STATFS, _INIT = 17, 26
+_STATFS, _INIT, _OPENDIR, _READDIR, _RELEASEDIR = 17, 26, 27, 28, 29
 _UNANSWERED = (2, 36, 42)  # forget, interrupt, batch forget. Answers come in order, so an interrupt is always too late.
 
 
@@ -43,16 +45,34 @@ def serve(
             pass
 
 
-def listed(listing: Sequence[tuple[bytes, int, int]], offset: int, size: int) -> bytes:
-    """The reply to a readdir, from names, inode numbers and file types."""
-    reply = bytearray()
-    for index in range(offset, len(listing)):
-        name, inode, kind = listing[index]
-        packed = _DIRECTORY_ENTRY.pack(inode, index + 1, len(name), kind >> 12) + name + bytes(-len(name) % 8)
-        if len(reply) + len(packed) > size:
-            break
-        reply += packed
-    return bytes(reply)
+class Directories:
+    """Answers opendir, readdir and releasedir. `listing` gives a node's names, inode numbers and file types."""
+
+    def __init__(self, listing: Callable[[int], Listing]) -> None:
+        self._listing, self._handles = listing, itertools.count(1)
+        self._opened: dict[int, Listing] = {}
+        self.answers: dict[int, Callable[[int, bytes], bytes]] = {
+            _OPENDIR: self._open, _READDIR: self._read, _RELEASEDIR: self._release
+        }  # fmt: skip
+
+    def _open(self, node: int, _body: bytes) -> bytes:
+        self._opened[handle := next(self._handles)] = self._listing(node)
+        return struct.pack("Q8x", handle)
+
+    def _read(self, _node: int, body: bytes) -> bytes:
+        handle, offset, size = struct.unpack_from("QQI", body)
+        listing, reply = self._opened[handle], bytearray()
+        for index in range(offset, len(listing)):
+            name, inode, kind = listing[index]
+            packed = _DIRECTORY_ENTRY.pack(inode, index + 1, len(name), kind >> 12) + name + bytes(-len(name) % 8)
+            if len(reply) + len(packed) > size:
+                break
+            reply += packed
+        return bytes(reply)
+
+    def _release(self, _node: int, body: bytes) -> bytes:
+        del self._opened[struct.unpack_from("Q", body)[0]]
+        return b""
 
 
 def _init(_node: int, body: bytes) -> bytes:

@@ -1,6 +1,5 @@
 """Answers the kernel's requests for the read-only HostFilesystem."""
 
-import itertools
 import os
 import struct
 
@@ -13,14 +12,12 @@ _CACHED_SECONDS = 1
 class HostFuseServer:
     def __init__(self, host: HostFilesystem) -> None:
         self._host = host
-        self._listings: dict[int, list[tuple[bytes, int, int]]] = {}
-        self._handles = itertools.count(1)
 
     def serve(self, device: int) -> None:
         """Raises ENODEV when it is unmounted."""
         answers = {
             1: self._lookup, 3: self._getattr, 5: self._readlink, 14: self._open, 15: self._read,
-            18: self._release, 27: self._opendir, 28: self._readdir, 29: self._releasedir,
+            18: self._release, **fuse_protocol.Directories(self._host.listing).answers,
         }  # fmt: skip
         fuse_protocol.serve(device, answers, {2: self._forget, 42: self._batch_forget})
 
@@ -50,18 +47,6 @@ class HostFuseServer:
 
     def _release(self, _node: int, body: bytes) -> bytes:
         os.close(*struct.unpack_from("Q", body))
-        return b""
-
-    def _opendir(self, node: int, _body: bytes) -> bytes:
-        self._listings[handle := next(self._handles)] = self._host.listing(node)
-        return struct.pack("Q8x", handle)
-
-    def _readdir(self, _node: int, body: bytes) -> bytes:
-        handle, offset, size = struct.unpack_from("QQI", body)
-        return fuse_protocol.listed(self._listings[handle], offset, size)
-
-    def _releasedir(self, _node: int, body: bytes) -> bytes:
-        del self._listings[struct.unpack_from("Q", body)[0]]
         return b""
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import functools
-import itertools
 import os
 import socket
 import stat
@@ -25,8 +24,7 @@ class ScratchMount:
     """This process must never use the mount itself: if it were killed meanwhile, it would wait for its own answer."""
 
     def __init__(self, tree: ScratchTree) -> None:
-        self._tree, self._nodes, self._handles = tree, tree.nodes, itertools.count(1)
-        self._listings: dict[int, list[tuple[bytes, int, int]]] = {}
+        self._tree, self._nodes = tree, tree.nodes
         self.failure: PgfsError | None = None
         """Why history could not be read. The mount's user sees only EIO."""
 
@@ -49,19 +47,23 @@ class ScratchMount:
     def _serve(self, device: int) -> None:
         answers = {
             1: self._lookup, 3: self._getattr, 4: self._setattr, 9: self._mkdir, 10: self._remove, 11: self._remove,
-            12: self._rename, 14: self._open, 15: self._read, 16: self._write, 18: self._release, 27: self._opendir,
-            28: self._readdir, 29: self._releasedir, 35: self._create,
+            12: self._rename, 14: self._open, 15: self._read, 16: self._write, 18: self._release, 35: self._create,
         }  # fmt: skip
-        guarded = {code: functools.partial(self._guarded, answer) for code, answer in answers.items()}
+        by_number = fuse_protocol.Directories(self._listing).answers
+        by_number |= {code: functools.partial(self._on_node, answer) for code, answer in answers.items()}
+        guarded = {code: functools.partial(self._guarded, answer) for code, answer in by_number.items()}
         try:
             with contextlib.suppress(OSError):
                 fuse_protocol.serve(device, guarded, {})
         finally:
             os.close(device)
 
-    def _guarded(self, answer: Callable[[Node, bytes], bytes], number: int, body: bytes) -> bytes:
+    def _on_node(self, answer: Callable[[Node, bytes], bytes], number: int, body: bytes) -> bytes:
+        return answer(self._nodes[number], body)
+
+    def _guarded(self, answer: Callable[[int, bytes], bytes], number: int, body: bytes) -> bytes:
         try:
-            return answer(self._nodes[number], body)
+            return answer(number, body)
         except PgfsError as error:
             self.failure = self.failure or error
             raise OSError(errno.EIO, error.cause) from None
@@ -110,18 +112,9 @@ class ScratchMount:
         self._tree.release(node)
         return b""
 
-    def _opendir(self, node: Node, _body: bytes) -> bytes:
-        listing = [(name, each.number, stat.S_IFMT(each.mode)) for name, each in self._tree.entries(node).items()]
-        self._listings[handle := next(self._handles)] = listing
-        return struct.pack("Q8x", handle)
-
-    def _readdir(self, _node: Node, body: bytes) -> bytes:
-        handle, offset, size = struct.unpack_from("QQI", body)
-        return fuse_protocol.listed(self._listings[handle], offset, size)
-
-    def _releasedir(self, _node: Node, body: bytes) -> bytes:
-        del self._listings[struct.unpack_from("Q", body)[0]]
-        return b""
+    def _listing(self, number: int) -> fuse_protocol.Listing:
+        entries = self._tree.entries(self._nodes[number])
+        return [(name, each.number, stat.S_IFMT(each.mode)) for name, each in entries.items()]
 
 
 def _entry(node: Node) -> bytes:
